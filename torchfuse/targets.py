@@ -1,0 +1,88 @@
+"""Plain data about the machines we generate code for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from torchfuse.errors import TorchfuseError
+
+
+@dataclass(frozen=True)
+class CpuTarget:
+    instruction_set: str
+    vector_bytes: int
+    flags: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return "cpu"
+
+
+@dataclass(frozen=True)
+class GpuTarget:
+    dialect: str  # "cuda" or "hip"
+    arch: str
+    warp_size: int
+    multiprocessors: int
+    #: 32-bit registers that the threads of one block share.
+    block_registers: int = 65536
+    #: What a block may declare statically.
+    shared_bytes: int = 48 * 1024
+
+    def __str__(self) -> str:
+        return f"{self.dialect}:{self.arch}"
+
+
+Target = CpuTarget | GpuTarget
+
+_AVX2 = ("-mavx2", "-mfma", "-mf16c")
+_AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
+CPU_TARGETS = {
+    "AVX512": CpuTarget("AVX512", 64, _AVX512),
+    "AVX2": CpuTarget("AVX2", 32, _AVX2),
+    "DEFAULT": CpuTarget("DEFAULT", 16, ()),  # SSE2 or NEON
+}
+
+# Multiprocessors of a typical card, for when no device is at hand to ask.
+_CUDA = {
+    "sm_75": 40, "sm_80": 108, "sm_86": 84, "sm_87": 16, "sm_89": 128, "sm_90": 132,
+    "sm_100": 148, "sm_103": 148, "sm_110": 20, "sm_120": 170, "sm_121": 48,
+}  # fmt: skip
+_HIP_WAVE64 = {"gfx908": 120, "gfx90a": 104, "gfx942": 304, "gfx950": 256}
+_HIP_WAVE32 = {
+    "gfx1030": 40, "gfx1100": 48, "gfx1101": 30, "gfx1102": 16, "gfx1150": 8, "gfx1151": 20,
+    "gfx1200": 16, "gfx1201": 32,
+}  # fmt: skip
+GPU_TARGETS = {
+    f"{dialect}:{arch}": GpuTarget(dialect, arch, warp_size, multiprocessors)
+    for dialect, warp_size, cards in [
+        ("cuda", 32, _CUDA),
+        ("hip", 64, _HIP_WAVE64),
+        ("hip", 32, _HIP_WAVE32),
+    ]
+    for arch, multiprocessors in cards.items()
+}
+
+
+def parse_target(name: str) -> Target:
+    if name == "cpu":
+        # Torch's own choice, so ATEN_CPU_CAPABILITY steers both.
+        return CPU_TARGETS.get(torch.backends.cpu.get_cpu_capability(), CPU_TARGETS["DEFAULT"])
+    if name not in GPU_TARGETS:
+        raise TorchfuseError(
+            f"unknown torchfuse target {name!r}; use one of cpu, {', '.join(GPU_TARGETS)}"
+        )
+    return GPU_TARGETS[name]
+
+
+def target_of(device: torch.device) -> Target:
+    """The target that runs natively on a CPU or GPU device."""
+    if device.type == "cpu":
+        return parse_target("cpu")
+    card = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        known = parse_target("hip:" + card.gcnArchName.split(":")[0])
+        assert isinstance(known, GpuTarget)
+        return replace(known, multiprocessors=card.multi_processor_count)
+    return GpuTarget("cuda", f"sm_{card.major}{card.minor}", 32, card.multi_processor_count)
