@@ -1,0 +1,34 @@
+import os
+import tempfile
+
+import pytest
+
+from torchfuse.errors import CompilerError
+from torchfuse.runtime.rtc import compiler_for
+
+
+def pytest_configure(config):
+    # xdist workers start later and inherit the variable, so they share one cache.
+    if not os.environ.get("TORCHFUSE_CACHE_DIR"):
+        folder = tempfile.TemporaryDirectory(prefix="torchfuse-tests-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["TORCHFUSE_CACHE_DIR"] = folder.name
+
+
+def require_compiler(dialect):
+    try:
+        compiler_for(dialect)
+    except CompilerError as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(str(error))
+
+
+@pytest.fixture(scope="session")
+def nvrtc():
+    require_compiler("cuda")
+
+
+@pytest.fixture(scope="session")
+def hiprtc():
+    require_compiler("hip")
