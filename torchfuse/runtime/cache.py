@@ -109,14 +109,14 @@ class KernelCache:
 
     def _trim(self, room: int) -> None:
         entries = []
+        stale_before = time.time() - _STALE_SECONDS
         for file in self.path.iterdir():
             with suppress(FileNotFoundError):  # Another process may be trimming too.
                 status = file.lstat()
                 if _ENTRY.fullmatch(file.name):
                     entries.append((status.st_mtime_ns, status.st_size, file))
-                elif _TEMPORARY.fullmatch(file.name):
-                    if time.time() - status.st_mtime > _STALE_SECONDS:
-                        file.unlink()
+                elif _TEMPORARY.fullmatch(file.name) and status.st_mtime < stale_before:
+                    file.unlink()
         for _, size, file in sorted(entries, reverse=True):
             room -= size
             if room < 0:

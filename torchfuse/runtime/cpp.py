@@ -12,8 +12,9 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -87,10 +88,14 @@ def compile_in_parallel(compile_one: Callable[[_Job], bytes], jobs: Sequence[_Jo
 
 def compile_error(compiler: str, log: str, source: str, suffix: str) -> CompilerError:
     """The error for a rejected source, which is saved for the user to read."""
-    descriptor, path = tempfile.mkstemp(suffix, "torchfuse-")
-    with open(descriptor, "w", encoding="utf-8") as file:
-        file.write(source)
-    return CompilerError(f"{compiler} failed; the source is kept in {path}\n{log.strip()}")
+    try:
+        descriptor, path = tempfile.mkstemp(suffix, "torchfuse-")
+        with open(descriptor, "w", encoding="utf-8") as file:
+            file.write(source)
+        whereabouts = f"the source is kept in {path}"
+    except OSError as error:
+        whereabouts = f"the source could not be kept in TMPDIR ({error})"
+    return CompilerError(f"{compiler} failed; {whereabouts}\n{log.strip()}")
 
 
 def file_identity(path: str) -> str:
@@ -114,7 +119,10 @@ def _batches(kernels: Mapping[str, str]) -> list[list[str]]:
 def _compiler() -> list[str]:
     setting = os.environ.get("CXX", "").strip() or "c++"
     # CXX is either a path, which may hold spaces, or a command such as "ccache g++".
-    words = [setting] if shutil.which(setting) else shlex.split(setting)
+    words = [setting]
+    if not shutil.which(setting):
+        with suppress(ValueError):
+            words = shlex.split(setting)
     if not shutil.which(words[0]):
         raise CompilerError(
             f"torchfuse needs a C++ compiler, and {setting!r} was not found; install g++ "
@@ -131,8 +139,7 @@ def _command_key(command: Sequence[str]) -> str:
 
 
 def _compile(command: Sequence[str], source: str) -> bytes:
-    with tempfile.TemporaryDirectory(prefix="torchfuse-") as folder:
-        library = Path(folder, "kernels.so")
+    with _temporary_library() as library:
         result = subprocess.run(
             [*command, "-x", "c++", "-", "-o", str(library)],
             input=source.encode(),
@@ -149,14 +156,19 @@ def _load(binary: bytes) -> ctypes.CDLL:
     digest = hashlib.sha256(binary).digest()
     if digest not in _libraries:
         # A private copy, so that nothing can change the bytes once they have been verified.
-        with tempfile.TemporaryDirectory(prefix="torchfuse-") as folder:
-            library = Path(folder, "kernels.so")
+        with _temporary_library() as library:
             library.write_bytes(binary)
-            try:
-                _libraries.setdefault(digest, ctypes.CDLL(str(library)))
-            except OSError as error:
-                raise CompilerError(
-                    f"cannot load compiled kernels: {error}. If {tempfile.gettempdir()} is "
-                    "mounted noexec, set TMPDIR to a folder that is not"
-                ) from error
+            _libraries.setdefault(digest, ctypes.CDLL(str(library)))
     return _libraries[digest]
+
+
+@contextmanager
+def _temporary_library() -> Iterator[Path]:
+    try:
+        with tempfile.TemporaryDirectory(prefix="torchfuse-") as folder:
+            yield Path(folder, "kernels.so")
+    except OSError as error:
+        raise CompilerError(
+            f"cannot build or load kernels: {error}. If the temporary folder is full or mounted "
+            "noexec, set TMPDIR to another"
+        ) from error

@@ -106,7 +106,7 @@ class Nvrtc:
         status, *results = getattr(self._api, function)(*arguments)
         if status != 0:
             raise CompilerError(f"{function} failed with {status.name}")
-        return results
+        return list(results)
 
 
 class Hiprtc:

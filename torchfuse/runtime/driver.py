@@ -1,0 +1,192 @@
+"""Loads and launches GPU kernels, through the CUDA driver or the HIP runtime."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
+from dataclasses import dataclass
+
+import torch
+
+from torchfuse.errors import TorchfuseError
+from torchfuse.runtime.rtc import loaded_library
+from torchfuse.targets import GpuTarget
+from torchfuse.torch_private import current_stream_handle
+
+#: Takes the number of blocks, the threads in each, and the packed arguments.
+Launch = Callable[[int, int, bytes], None]
+
+_MAX_BLOCKS = 2**31 - 1
+_CAPTURE_MODE_RELAXED = 2
+_BUFFER_POINTER, _BUFFER_SIZE = 1, 2
+
+
+@dataclass(frozen=True)
+class _Api:
+    """Where CUDA and HIP differ. A thread binds a context in CUDA, and a device number in HIP."""
+
+    library: str
+    prefix: str
+    launch: str
+    get_binding: str
+    set_binding: str
+    binding_type: type[c_void_p] | type[c_int]
+    end_marker: int
+    max_threads: int
+
+
+_APIS = {
+    "cuda": _Api(
+        library="libcuda.so.1",
+        prefix="cu",
+        launch="cuLaunchKernel",
+        get_binding="cuCtxGetCurrent",
+        set_binding="cuCtxSetCurrent",
+        binding_type=c_void_p,
+        end_marker=0,
+        max_threads=_MAX_BLOCKS * 1024,
+    ),
+    "hip": _Api(
+        library="libamdhip64.so",
+        prefix="hip",
+        launch="hipModuleLaunchKernel",
+        get_binding="hipGetDevice",
+        set_binding="hipSetDevice",
+        binding_type=c_int,
+        end_marker=3,
+        max_threads=2**32 - 1,
+    ),
+}
+
+
+class _Extra(ctypes.Structure):
+    """The launch's `extra` list, which hands over all the arguments as one buffer."""
+
+    _fields_ = (
+        ("buffer_marker", c_size_t),
+        ("buffer", c_char_p),
+        ("size_marker", c_size_t),
+        ("size", POINTER(c_size_t)),
+        ("end_marker", c_size_t),
+    )
+
+
+def load(
+    code: bytes, names: Sequence[str], target: GpuTarget, device: torch.device
+) -> dict[str, Launch]:
+    """The named kernels of a binary. Each launches on torch's current stream for `device`."""
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return _device(target.dialect, index).load(code, names)
+
+
+class _Device:
+    # No function has argtypes, which slow every call. So a Python int is a C int, and
+    # anything wider must be passed as a ctypes object.
+
+    def __init__(self, api: _Api, index: int) -> None:
+        self._api = api
+        self._index = index
+        # Never unloaded, since a captured graph may outlive its Launch. The code is kept as
+        # well: HIP does not promise to copy it.
+        self._modules: dict[bytes, c_void_p] = {}
+        try:
+            self._library = ctypes.CDLL(loaded_library(api.library) or api.library)
+        except OSError as error:
+            raise TorchfuseError(f"cannot load the GPU driver: {error}") from error
+        self._call(f"{api.prefix}Init", 0)
+        self._binding = self._primary_context() if api.prefix == "cu" else c_int(index)
+
+    def load(self, code: bytes, names: Sequence[str]) -> dict[str, Launch]:
+        prefix = self._api.prefix
+        functions = {name: c_void_p() for name in names}
+        with self._bound(), self._capture_relaxed():
+            if code not in self._modules:
+                module = c_void_p()
+                self._call(f"{prefix}ModuleLoadData", byref(module), code)
+                self._modules.setdefault(code, module)
+            for name, function in functions.items():
+                arguments = byref(function), self._modules[code], name.encode()
+                self._call(f"{prefix}ModuleGetFunction", *arguments, kernel=name)
+        return {name: self._launcher(name, function) for name, function in functions.items()}
+
+    def _launcher(self, name: str, function: c_void_p) -> Launch:
+        api, index, binding = self._api, self._index, self._binding.value
+        binding_type, end_marker, max_threads = api.binding_type, api.end_marker, api.max_threads
+        get_binding, launch_kernel = self._library[api.get_binding], self._library[api.launch]
+
+        def launch(grid: int, block: int, packed: bytes) -> None:
+            # ctypes would wrap a count that is too large, and say nothing.
+            if grid > _MAX_BLOCKS or grid * block > max_threads:
+                raise TorchfuseError(f"{name}: {grid} blocks of {block} threads are too many")
+            if grid == 0:
+                return
+            current = binding_type()
+            if status := get_binding(byref(current)):
+                raise self._error(api.get_binding, status, name)
+            stream = c_void_p(current_stream_handle(index))
+            extra = _Extra(_BUFFER_POINTER, packed, _BUFFER_SIZE, _size(len(packed)), end_marker)
+            arguments = function, grid, 1, 1, block, 1, 1, 0, stream, None, byref(extra)
+            if current.value != binding:
+                with self._bound():
+                    self._call(api.launch, *arguments, kernel=name)
+            elif status := launch_kernel(*arguments):
+                raise self._error(api.launch, status, name)
+
+        return launch
+
+    def _primary_context(self) -> c_void_p:
+        """The context that torch works in. It is retained for good, as the modules live in it."""
+        device, context = c_int(), c_void_p()
+        self._call("cuDeviceGet", byref(device), self._index)
+        self._call("cuDevicePrimaryCtxRetain", byref(context), device)
+        return context
+
+    @contextmanager
+    def _bound(self) -> Iterator[None]:
+        previous = self._api.binding_type()
+        self._call(self._api.get_binding, byref(previous))
+        self._call(self._api.set_binding, self._binding)
+        try:
+            yield
+        finally:
+            self._call(self._api.set_binding, previous)
+
+    @contextmanager
+    def _capture_relaxed(self) -> Iterator[None]:
+        """Loading allocates device memory, which would otherwise spoil a graph capture."""
+        exchange = f"{self._api.prefix}ThreadExchangeStreamCaptureMode"
+        mode = c_int(_CAPTURE_MODE_RELAXED)
+        self._call(exchange, byref(mode))
+        try:
+            yield
+        finally:
+            self._call(exchange, byref(mode))
+
+    def _call(self, function: str, *arguments: object, kernel: str = "") -> None:
+        if status := getattr(self._library, function)(*arguments):
+            raise self._error(function, status, kernel)
+
+    def _error(self, function: str, status: int, kernel: str) -> TorchfuseError:
+        name = c_char_p()
+        if self._api.prefix == "cu":
+            self._library.cuGetErrorName(status, byref(name))
+        else:
+            self._library.hipGetErrorName.restype = c_char_p
+            name.value = self._library.hipGetErrorName(status)
+        return TorchfuseError(
+            f"{function}({kernel}) failed on GPU {self._index} with "
+            f"{(name.value or b'an unknown error').decode()} ({status})"
+        )
+
+
+@functools.cache
+def _device(dialect: str, index: int) -> _Device:
+    return _Device(_APIS[dialect], index)
+
+
+@functools.cache
+def _size(count: int) -> ctypes._Pointer[c_size_t]:
+    return ctypes.pointer(c_size_t(count))
