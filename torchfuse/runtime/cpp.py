@@ -145,6 +145,7 @@ def _compile(command: Sequence[str], source: str) -> bytes:
             input=source.encode(),
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
+            check=False,
         )
         if result.returncode != 0:
             log = result.stdout.decode(errors="replace") or f"exit status {result.returncode}"
