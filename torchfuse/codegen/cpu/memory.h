@@ -1,0 +1,302 @@
+// Between memory and Vec: whole, partial and scattered accesses, 16-bit floats, and tiles.
+namespace tf {
+
+template <class S> struct ValueOf { using type = S; };
+template <> struct ValueOf<f16> { using type = f32; };
+template <> struct ValueOf<bf16> { using type = f32; };
+template <class S> using Value = typename ValueOf<S>::type;
+
+// Elements as they lie in memory, at the low end of a register.
+template <int Bytes> using Packed = Raw<u64, (Bytes < 16 ? 2 : Bytes / 8)>;
+template <int Bytes> struct Span { char bytes[Bytes]; };
+
+template <class R> TF_INLINE R load_raw(const void* p, u64 bytes = sizeof(R)) {
+  R raw{};
+  __builtin_memcpy(&raw, p, bytes);
+  return raw;
+}
+template <int Bytes> TF_INLINE Packed<Bytes> load_packed(const void* p) {
+  if constexpr (Bytes < 16) return Packed<Bytes>{load_raw<u64>(p, Bytes), 0};
+  else return load_raw<Packed<Bytes>>(p);
+}
+
+// The first `bytes` < Limit <= 8 bytes, in one move for each bit of that count.
+template <int Limit> TF_INLINE u64 load_word(const char* p, u64 bytes) {
+  constexpr int half = Limit / 2;
+  u64 rest = 0;
+  if constexpr (half > 1) rest = load_word<half>(p + (bytes & half), bytes);
+  return bytes & half ? load_raw<u64>(p, half) | rest << 8 * half : rest;
+}
+template <int Limit> TF_INLINE void store_word(char* p, u64 word, u64 bytes) {
+  constexpr int half = Limit / 2;
+  if (bytes & half) __builtin_memcpy(p, &word, half), p += half, word >>= 8 * half;
+  if constexpr (half > 1) store_word<half>(p, word, bytes);
+}
+
+// The first count < N elements of Size bytes each, and zeros after them.
+template <int Size, int N> TF_INLINE Packed<Size * N> load_first(const void* from, u64 count) {
+  constexpr int full = Size * N;
+  const char* p = (const char*)from;
+  const u64 bytes = Size * count;
+  Packed<full> packed;
+  if constexpr (TF_AVX_BYTES == 64 && full <= 64)
+    asm("vmovdqu8 %1, %0%{%2%}%{z%}"
+        : "=v"(packed) : "m"(*(const Span<sizeof packed>*)p), "Yk"((1ull << bytes) - 1));
+  else if constexpr (Size >= 4 && fills_avx_register(full))
+    asm("vpmaskmovd %1, %2, %0"
+        : "=x"(packed) : "m"(*(const Span<full>*)p), "x"(iota<i32, full / 4>().raw < i32(bytes / 4)));
+  else if constexpr (full > 16) packed = load_raw<Packed<full>>(p, bytes);
+  else {
+    const u64 rest = load_word<8>(p + (bytes & 8), bytes);
+    packed = bytes & 8 ? Packed<full>{load_raw<u64>(p), rest} : Packed<full>{rest, 0};
+  }
+  return packed;
+}
+
+// Writes the first bytes < sizeof packed. AVX2's masked stores are slow on AMD, so go by halves.
+template <class P> TF_INLINE void store_first(void* to, P packed, u64 bytes) {
+  constexpr int half = sizeof(P) / 2;
+  char* p = (char*)to;
+  if constexpr (TF_AVX_BYTES == 64 && sizeof(P) <= 64)
+    asm("vmovdqu8 %1, %0%{%2%}"
+        : "+m"(*(Span<sizeof(P)>*)p) : "v"(packed), "Yk"((1ull << bytes) - 1));
+  else if constexpr (half == 8) {
+    u64 rest = packed[0];
+    if (bytes & 8) __builtin_memcpy(p, &rest, 8), p += 8, rest = packed[1];
+    store_word<8>(p, rest, bytes);
+  } else {
+    auto rest = part<Packed<half>>(packed, 0);
+    if (bytes & half) __builtin_memcpy(p, &rest, half), p += half, rest = part<Packed<half>>(packed, 1);
+    store_first(p, rest, bytes);
+  }
+}
+
+// Extends 1- or 2-byte integers to 32 bits. GCC's own conversion goes by halves or by lanes.
+template <class T, int N> TF_INLINE Raw<i32, N> widen(Packed<sizeof(T) * N> packed) {
+  Raw<i32, N> wide;
+  if constexpr (!fills_avx_register(4 * N))
+    wide = __builtin_convertvector(part<Raw<T, N>>(packed), Raw<i32, N>);
+  else if constexpr (is_same<T, u8>) asm("vpmovzxbd %1, %0" : "=v"(wide) : TF_SOURCE(packed));
+  else if constexpr (is_same<T, i8>) asm("vpmovsxbd %1, %0" : "=v"(wide) : TF_SOURCE(packed));
+  else if constexpr (is_same<T, u16>) asm("vpmovzxwd %1, %0" : "=v"(wide) : TF_SOURCE(packed));
+  else asm("vpmovsxwd %1, %0" : "=v"(wide) : TF_SOURCE(packed));
+  return wide;
+}
+
+// AVX2 moves bytes only within 16-byte halves: pack each half, then bring the two together.
+template <int Size, int Offset> struct PackHalves {
+  static constexpr int source(int byte) {
+    return byte / 16 * 16 + byte / Size % 4 * 4 + Offset + byte % Size;
+  }
+};
+template <int Size> struct JoinHalves {
+  static constexpr int source(int lane) { return lane / Size % 2 * 4 + lane % Size; }
+};
+
+// Keeps Size bytes of each lane, from byte Offset on.
+template <int Size, int Offset, int N> TF_INLINE Packed<Size * N> narrow(Raw<u32, N> wide) {
+  Packed<Size * N> packed;
+  if constexpr (N == 16 && fills_avx_register(4 * N)) {
+    if constexpr (Size == 1) asm("vpmovdb %1, %0" : "=v"(packed) : "v"(wide >> 8 * Offset));
+    else asm("vpmovdw %1, %0" : "=v"(packed) : "v"(wide >> 8 * Offset));
+  } else if constexpr (fills_avx_register(4 * N)) {
+    const auto bytes = Raw<u8, 4 * N>(wide);
+    wide = Raw<u32, N>(shuffle<PackHalves<Size, Offset>>(bytes, bytes, Counting<4 * N>{}));
+    if constexpr (N == 8) wide = shuffle<JoinHalves<Size>>(wide, wide, Counting<N>{});
+    packed = part<Packed<Size * N>>(wide);
+  } else {
+    const auto words = __builtin_convertvector(wide >> 8 * Offset, Raw<u16, N>);
+    if constexpr (Size == 2) packed = load_packed<2 * N>(&words);
+    else {
+      const auto bytes = __builtin_convertvector(words, Raw<u8, N>);
+      packed = load_packed<N>(&bytes);
+    }
+  }
+  return packed;
+}
+
+#ifdef __aarch64__
+constexpr bool is_neon = true;
+#else
+constexpr bool is_neon = false;
+#endif
+
+template <int N> TF_INLINE Vec<f32, N> from_f16(Packed<2 * N> packed) {
+  using F = Raw<f32, N>;
+  using I = Raw<i32, N>;
+  F x;
+  if constexpr (fills_avx_register(4 * N)) asm("vcvtph2ps %1, %0" : "=v"(x) : TF_SOURCE(packed));
+  else if constexpr (is_neon && N == 4) asm("fcvtl %0.4s, %1.4h" : "=w"(x) : "w"(packed));
+  else {
+    const I bits = widen<i16, N>(packed), size = bits & 0x7fff;
+    const I subnormal = I(__builtin_convertvector(size, F) * 0x1p-24f);
+    const I normal = ((size << 13) + ((127 - 15) << 23)) | ((size >= 0x7c00) & 0x7f800000);
+    x = F((size < 0x400 ? subnormal : normal) | (bits & ~0x7fffffff));
+  }
+  return {x};
+}
+
+template <int N> TF_INLINE Packed<2 * N> to_f16(Vec<f32, N> x) {
+  using F = Raw<f32, N>;
+  using U = Raw<u32, N>;
+  Packed<2 * N> packed;
+  if constexpr (fills_avx_register(4 * N)) asm("vcvtps2ph $0, %1, %0" : "=v"(packed) : "v"(x.raw));
+  else if constexpr (is_neon && N == 4) asm("fcvtn %0.4h, %1.4s" : "=w"(packed) : "w"(x.raw));
+  else {
+    // Adding a number whose last place is that of the result leaves the rounded significand there.
+    const F size = at_most(abs(x).raw, 0x1p16f - F{});
+    const U addend = U(at_least(size, 0x1p-14f - F{}) * 0x1p13f) & 0x7f800000;
+    const U bits = U(size + F(addend)) - addend + (addend >> 13) - (126 << 10);
+    packed = narrow<2, 0, N>((size != size ? 0x7e00 - U{} : bits) | (U(x.raw) >> 16 & 0x8000));
+  }
+  return packed;
+}
+
+// For a value that is no NaN, or a NaN whose low 16 bits are zero.
+template <int N> TF_INLINE Vec<f32, N> round_clean_bf16(Vec<f32, N> x) {
+  using U = Raw<u32, N>;
+  using Words = Raw<i16, 2 * N>;
+  const U bits = U(x.raw);
+  if constexpr (TF_AVX_BYTES == 64)
+    return {Raw<f32, N>(((bits & 0x10000) != 0 ? bits + 0x8000 : bits + 0x7fff) & 0xffff0000)};
+  else {
+    // Round half up. Only a low word of 0x8000, a tie, compares below; it clears the last bit too.
+    const U tie = U(Words(bits) < Words(0x80008001 - U{}));
+    return {Raw<f32, N>((bits + 0x8000) & (0xffff0000 - tie))};
+  }
+}
+template <class S, int N> TF_INLINE Vec<f32, N> round_to(Vec<f32, N> x) {
+  if constexpr (is_same<S, f16>) return from_f16<N>(to_f16(x));
+  else return where(ne(x, x), splat<N>(__builtin_nanf("")), round_clean_bf16(x));
+}
+template <int N = 4> TF_INLINE f32 round_clean_bf16(f32 x) {
+  return round_clean_bf16(splat<N>(x))[0];
+}
+template <class S> TF_INLINE f32 round_to(f32 x) { return round_to<S>(splat<4>(x))[0]; }
+
+template <class S, int N> TF_INLINE Vec<Value<S>, N> unpack(Packed<sizeof(S) * N> packed) {
+  if constexpr (is_same<S, f16>) return from_f16<N>(packed);
+  else if constexpr (is_same<S, bf16>) return {Raw<f32, N>(widen<u16, N>(packed) << 16)};
+  else if constexpr (is_same<S, bool>) return {widen<u8, N>(packed) > 0};
+  else if constexpr (sizeof(S) < 4) return {widen<S, N>(packed)};
+  else return {part<Raw<S, N>>(packed)};
+}
+template <class S, int N> TF_INLINE Packed<sizeof(S) * N> pack(Vec<Value<S>, N> v) {
+  using U = Raw<u32, N>;
+  if constexpr (is_same<S, f16>) return to_f16(v);
+  else if constexpr (is_same<S, bf16>) return narrow<2, 2, N>(U(v.raw));
+  else if constexpr (is_same<S, bool>) return narrow<1, 0, N>(U(v.raw & 1));
+  else if constexpr (sizeof(S) < 4) return narrow<sizeof(S), 0, N>(U(v.raw));
+  else return load_packed<sizeof v>(&v.raw);
+}
+
+template <int N, class S> TF_INLINE Vec<Value<S>, N> load(const S* p) {
+  return unpack<S, N>(load_packed<sizeof(S) * N>(p));
+}
+template <int N, class S> TF_INLINE Vec<Value<S>, N> load(const S* p, i64 count) {
+  if (count >= N) return load<N>(p);
+  return unpack<S, N>(load_first<sizeof(S), N>(p, count));
+}
+template <class S, int N> TF_INLINE void store(S* p, Vec<Value<S>, N> v) {
+  const auto packed = pack<S>(v);
+  __builtin_memcpy(p, &packed, sizeof(S) * N);
+}
+template <class S, int N> TF_INLINE void store(S* p, Vec<Value<S>, N> v, i64 count) {
+  if (count >= N) store(p, v);
+  else store_first(p, pack<S>(v), sizeof(S) * count);
+}
+
+template <class S> TF_INLINE Value<S> read(const S* p) {
+  if constexpr (is_same<S, f16>) return from_f16<4>(load_packed<2>(p))[0];
+  else if constexpr (is_same<S, bf16>) return part<f32>(u32(load_raw<u16>(p)) << 16);
+  else if constexpr (is_same<S, bool>) return load_raw<u8>(p) != 0;
+  else return load_raw<S>(p);
+}
+template <class S> TF_INLINE void write(S* p, Value<S> value) {
+  S stored;
+  if constexpr (is_same<S, f16>) stored = part<S>(to_f16(splat<4>(value)));
+  else if constexpr (is_same<S, bf16>) stored = {u16(part<u32>(value) >> 16)};
+  else stored = value;
+  __builtin_memcpy(p, &stored, sizeof stored);
+}
+
+template <int N, class S, class F> TF_INLINE Vec<Value<S>, N> gather(const S* p, i64 count, F offset) {
+  if constexpr (is_same<S, Value<S>>)
+    return per_lane<S, N>([&](int lane) { return lane < count ? read(p + offset(lane)) : S(); });
+  else {  // Collect the bits, to convert all lanes at once.
+    const auto bits = Raw<u32, N>(gather<N>((const i16*)p, count, offset).raw);
+    if constexpr (is_same<S, f16>) return from_f16<N>(narrow<2, 0, N>(bits));
+    else return {Raw<f32, N>(bits << 16)};
+  }
+}
+template <class S, int N, class F> TF_INLINE void scatter(S* p, Vec<Value<S>, N> v, i64 count, F offset) {
+  S elements[N];
+  store(elements, v);
+#pragma GCC unroll 16
+  for (int lane = 0; lane < N; ++lane)
+    if (lane < count) __builtin_memcpy(p + offset(lane), elements + lane, sizeof(S));
+}
+
+// Interleaves the low or high elements of two vectors of N, within each group of Side.
+template <int N, int Side, int High> struct Interleave {
+  static constexpr int source(int i) {
+    return i % 2 * N + i / Side * Side + High * Side / 2 + i % Side / 2;
+  }
+};
+// Transposes each of the Side x Side squares that lie next to each other in these rows.
+template <class R, int Side> TF_INLINE void transpose_squares(R (&rows)[Side]) {
+  constexpr int n = sizeof(R) / sizeof rows[0][0];
+#pragma GCC unroll 4
+  for (int round = 1; round < Side; round *= 2) {
+    R mixed[Side];
+#pragma GCC unroll 8
+    for (int i = 0; i < Side / 2; ++i) {
+      mixed[2 * i] = shuffle<Interleave<n, Side, 0>>(rows[i], rows[i + Side / 2], Counting<n>{});
+      mixed[2 * i + 1] = shuffle<Interleave<n, Side, 1>>(rows[i], rows[i + Side / 2], Counting<n>{});
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < Side; ++i) rows[i] = mixed[i];
+  }
+}
+
+// Blocks are 16 bytes wide. With AVX, a register holds a row from each of two stacked squares.
+template <class T>
+static void transpose_tile(T* to, i64 to_pitch, const T* from, i64 from_pitch, i64 rows, i64 columns) {
+  constexpr int side = 16 / sizeof(T), height = TF_AVX_BYTES ? 2 * side : side;
+  using Row = Raw<T, height>;
+  if (rows < height || columns < side) {
+    for (i64 c = 0; c < columns; ++c)
+      for (i64 r = 0; r < rows; ++r) write(to + c * to_pitch + r, read(from + r * from_pitch + c));
+    return;
+  }
+  for (i64 next_row = 0; next_row < rows; next_row += height)
+    for (i64 next_column = 0; next_column < columns; next_column += side) {
+      // A ragged edge is covered by a block that overlaps the one before.
+      const i64 r = least(next_row, rows - height), c = least(next_column, columns - side);
+      Row block[side];
+#pragma GCC unroll 16
+      for (int i = 0; i < side; ++i) {
+        const T* p = from + (r + i) * from_pitch + c;
+        if constexpr (height == side) block[i] = load_raw<Row>(p);
+        else
+          asm("vmovdqu %1, %x0\n\tvinserti128 $1, %2, %0, %0"
+              : "=x"(block[i]) : "m"(*(const Span<16>*)p), "m"(*(const Span<16>*)(p + side * from_pitch)));
+      }
+      transpose_squares(block);
+#pragma GCC unroll 16
+      for (int i = 0; i < side; ++i) __builtin_memcpy(to + (c + i) * to_pitch + r, block + i, sizeof(Row));
+    }
+}
+
+template <int Size> struct Element { using type = typename Wrapping<Size>::type; };
+template <> struct Element<1> { using type = u8; };
+template <> struct Element<2> { using type = u16; };
+
+// to[c * to_pitch + r] = from[r * from_pitch + c]. The two must not overlap.
+template <class S>
+TF_INLINE void transpose(S* to, i64 to_pitch, const S* from, i64 from_pitch, i64 rows, i64 columns) {
+  using T = typename Element<sizeof(S)>::type;
+  transpose_tile((T*)to, to_pitch, (const T*)from, from_pitch, rows, columns);
+}
+
+}  // namespace tf

@@ -1,0 +1,233 @@
+// Vec<T, N> and its plain operations, over the vector extensions of GCC and Clang.
+// Where those fall short we name an instruction in asm: the operands pick the register, so one
+// line serves every width. Widths that have no register take the portable path below it.
+namespace tf {
+
+#if defined(__AVX512F__)
+#define TF_AVX_BYTES 64
+#elif defined(__AVX2__)
+#define TF_AVX_BYTES 32
+#else
+#define TF_AVX_BYTES 0
+#endif
+constexpr bool fills_avx_register(int bytes) { return 16 <= bytes && bytes <= TF_AVX_BYTES; }
+
+#ifdef __clang__
+#define TF_SOURCE "v"  // Given the choice, Clang would spill the operand.
+#else
+#define TF_SOURCE "vm"
+#endif
+
+template <class A, class B> constexpr bool is_same = false;
+template <class A> constexpr bool is_same<A, A> = true;
+template <class T> constexpr bool is_float = is_same<T, f32> || is_same<T, f64>;
+
+// Lanes are at least 32 bits wide. Narrower integers are held extended, and true is all ones.
+template <class T, bool Narrow = (sizeof(T) < 4)> struct LaneOf { using type = T; };
+template <class T> struct LaneOf<T, true> { using type = i32; };
+template <class T> using Lane = typename LaneOf<T>::type;
+
+template <class T, int N> struct RawOf {
+  typedef T type __attribute__((vector_size(N * sizeof(T))));
+};
+template <class T, int N> using Raw = typename RawOf<T, N>::type;
+template <class T, int N> using Bits = Raw<wrapping<T>, N>;
+template <class T, int N> using SignedBits = decltype(Bits<T, N>{} < Bits<T, N>{});
+
+template <class T, int N> struct Vec {
+  Raw<Lane<T>, N> raw;
+  TF_INLINE T operator[](int lane) const { return T(raw[lane]); }
+};
+template <int N> using Mask = Vec<bool, N>;
+
+template <int... I> struct Indices {};
+template <int N, int... I> struct Counting : Counting<N - 1, N - 1, I...> {};
+template <int... I> struct Counting<0, I...> : Indices<I...> {};
+
+template <class R, class T, int... I> TF_INLINE R from_array(const T* lanes, Indices<I...>) {
+  return R{lanes[I]...};
+}
+template <class R, int... I> TF_INLINE R count_up(Indices<I...>) { return R{I...}; }
+
+// Lane i of the result is lane Order::source(i) of a followed by b.
+template <class Order, class R, int... I> TF_INLINE R shuffle(R a, R b, Indices<I...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, Order::source(I)...);
+#else
+  return __builtin_shuffle(a, b, decltype(a < b){Order::source(I)...});
+#endif
+}
+
+// The index-th piece of a value, cut into pieces of type Part.
+template <class Part, class Whole> TF_INLINE Part part(Whole whole, int index = 0) {
+  Part piece;
+  __builtin_memcpy(&piece, (const char*)&whole + index * sizeof piece, sizeof piece);
+  return piece;
+}
+
+template <class T> TF_INLINE Lane<T> to_lane(T value) {
+  return is_same<T, bool> ? -Lane<T>(value) : Lane<T>(value);
+}
+template <int N, class T> TF_INLINE Vec<T, N> splat(T value) {
+  return {to_lane(value) - Raw<Lane<T>, N>{}};  // Adding zero would lose the sign of -0.
+}
+template <class T, int N> TF_INLINE Vec<T, N> iota() {
+  return {count_up<Raw<Lane<T>, N>>(Counting<N>{})};
+}
+template <int N> TF_INLINE Mask<N> first_lanes(i64 count) {
+  return {iota<i32, N>().raw < i32(count < 0 ? 0 : count < N ? count : N)};
+}
+
+// Unrolled, so that the lanes stay in registers.
+template <class T, int N, class F> TF_INLINE Vec<T, N> per_lane(F value_at) {
+  Lane<T> lanes[N];
+#pragma GCC unroll 16
+  for (int lane = 0; lane < N; ++lane) lanes[lane] = to_lane<T>(value_at(lane));
+  return {from_array<Raw<Lane<T>, N>>(lanes, Counting<N>{})};
+}
+// Left as a loop, for work that is slow anyway: it compiles sooner.
+template <class T, int N, class F> TF_INLINE Vec<T, N> lane_by_lane(F value_at) {
+  T lanes[N];
+  for (int lane = 0; lane < N; ++lane) lanes[lane] = value_at(lane);
+  return per_lane<T, N>([&](int lane) { return lanes[lane]; });
+}
+
+// Brings lanes back into the range of T.
+template <class T, int N> TF_INLINE Vec<T, N> wrap(Bits<T, N> bits) {
+  using R = Raw<Lane<T>, N>;
+  if constexpr (is_same<T, u8>) return {R(bits & 0xff)};
+  else if constexpr (sizeof(T) >= 4) return {R(bits)};
+  else return {R(bits << (32 - 8 * sizeof(T))) >> (32 - 8 * sizeof(T))};
+}
+
+#define TF_UNARY(name) template <class T, int N> TF_INLINE Vec<T, N> name(Vec<T, N> a)
+#define TF_BINARY(name) template <class T, int N> TF_INLINE Vec<T, N> name(Vec<T, N> a, Vec<T, N> b)
+#define TF_COMPARISON(name, op)                                                \
+  template <class T, int N> TF_INLINE Mask<N> name(Vec<T, N> a, Vec<T, N> b) { \
+    return {__builtin_convertvector(a.raw op b.raw, Raw<i32, N>)};             \
+  }
+#define TF_LANE_BY_LANE(name) \
+  TF_BINARY(name) { return lane_by_lane<T, N>([&](int lane) { return name(a[lane], b[lane]); }); }
+
+TF_UNARY(operator-) { return {-a.raw}; }
+TF_BINARY(operator+) { return {a.raw + b.raw}; }
+TF_BINARY(operator-) { return {a.raw - b.raw}; }
+TF_BINARY(operator*) { return {a.raw * b.raw}; }
+TF_BINARY(operator/) { return {a.raw / b.raw}; }
+
+TF_UNARY(neg) { return wrap<T, N>(-Bits<T, N>(a.raw)); }
+TF_BINARY(add) { return wrap<T, N>(Bits<T, N>(a.raw) + Bits<T, N>(b.raw)); }
+TF_BINARY(sub) { return wrap<T, N>(Bits<T, N>(a.raw) - Bits<T, N>(b.raw)); }
+TF_BINARY(mul) { return wrap<T, N>(Bits<T, N>(a.raw) * Bits<T, N>(b.raw)); }
+TF_LANE_BY_LANE(quotient)
+TF_LANE_BY_LANE(residue)
+TF_LANE_BY_LANE(ipow)
+TF_LANE_BY_LANE(gcd)
+
+TF_UNARY(abs) {
+  if constexpr (is_float<T>) return {Raw<T, N>(Bits<T, N>(a.raw) & ~wrapping<T>(0) >> 1)};
+  else return wrap<T, N>(Bits<T, N>(a.raw < 0 ? -a.raw : a.raw));
+}
+
+TF_BINARY(shift_left) {
+  constexpr int last = 8 * sizeof(T) - 1;
+  const auto by = Bits<T, N>(b.raw);
+  return wrap<T, N>(Bits<T, N>(a.raw) << (by & last) & Bits<T, N>(by <= last));
+}
+TF_BINARY(shift_right) {
+  constexpr int last = 8 * sizeof(Lane<T>) - 1;
+  return {a.raw >> (Bits<T, N>(b.raw) <= last ? b.raw : last - Raw<Lane<T>, N>{})};
+}
+
+TF_BINARY(bit_and) { return {a.raw & b.raw}; }
+TF_BINARY(bit_or) { return {a.raw | b.raw}; }
+TF_BINARY(bit_xor) { return {a.raw ^ b.raw}; }
+TF_UNARY(bit_not) { return {is_same<T, u8> ? a.raw ^ 0xff : ~a.raw}; }
+
+TF_COMPARISON(lt, <)
+TF_COMPARISON(le, <=)
+TF_COMPARISON(eq, ==)
+TF_COMPARISON(ne, !=)
+// As lanes, true is below false.
+template <int N> TF_INLINE Mask<N> lt(Mask<N> a, Mask<N> b) { return {~a.raw & b.raw}; }
+template <int N> TF_INLINE Mask<N> le(Mask<N> a, Mask<N> b) { return {~a.raw | b.raw}; }
+template <int N> TF_INLINE Mask<N> maximum(Mask<N> a, Mask<N> b) { return bit_or(a, b); }
+template <int N> TF_INLINE Mask<N> minimum(Mask<N> a, Mask<N> b) { return bit_and(a, b); }
+
+template <class T, int N> TF_INLINE Vec<T, N> where(Mask<N> pick, Vec<T, N> a, Vec<T, N> b) {
+  return {__builtin_convertvector(pick.raw, SignedBits<T, N>) < 0 ? a.raw : b.raw};
+}
+
+// On raw float vectors: a, unless b is past it. So a NaN in a is kept, and one in b is ignored.
+#define TF_BOUND(name, past, instruction)                                         \
+  template <class R> TF_INLINE R name(R a, R b) {                                 \
+    R bounded;                                                                    \
+    if constexpr (!fills_avx_register(sizeof a)) bounded = b past a ? b : a;      \
+    else if constexpr (sizeof a[0] == 4)                                          \
+      asm(instruction "ps %2, %1, %0" : "=v"(bounded) : "v"(b), TF_SOURCE(a));    \
+    else asm(instruction "pd %2, %1, %0" : "=v"(bounded) : "v"(b), TF_SOURCE(a)); \
+    return bounded;                                                               \
+  }
+TF_BOUND(at_least, >, "vmax")
+TF_BOUND(at_most, <, "vmin")
+
+// With a constant as b, these are one instruction.
+TF_BINARY(maximum) {
+  if constexpr (is_float<T>) return {b.raw != b.raw ? b.raw : at_least(a.raw, b.raw)};
+  else return {a.raw < b.raw ? b.raw : a.raw};
+}
+TF_BINARY(minimum) {
+  if constexpr (is_float<T>) return {b.raw != b.raw ? b.raw : at_most(a.raw, b.raw)};
+  else return {b.raw < a.raw ? b.raw : a.raw};
+}
+
+template <class To, class From, int N> TF_INLINE Vec<To, N> cast(Vec<From, N> a) {
+  if constexpr (is_same<To, From>) return a;
+  else if constexpr (is_same<To, bool>) return ne(a, Vec<From, N>{});
+  else if constexpr (is_same<From, bool>) return where(a, splat<N>(To(1)), Vec<To, N>{});
+  else {
+    const auto converted = __builtin_convertvector(a.raw, Raw<Lane<To>, N>);
+    if constexpr (sizeof(To) < 4) return wrap<To, N>(Bits<To, N>(converted));
+    else return {converted};
+  }
+}
+
+template <int Distance> struct Butterfly {
+  static constexpr int source(int lane) { return lane ^ Distance; }
+};
+// Combines neighbours, then neighbouring pairs, and so on; lower lanes are the left operand.
+template <int Distance = 1, class T, int N, class F> TF_INLINE T fold(Vec<T, N> v, F combine) {
+  if constexpr (Distance == N) return v[0];
+  else {
+    const Vec<T, N> other{shuffle<Butterfly<Distance>>(v.raw, v.raw, Counting<N>{})};
+    return fold<2 * Distance>(combine(v, other), combine);
+  }
+}
+
+template <int N> TF_INLINE bool any_lane(Mask<N> mask) {
+  if constexpr (N == 2) return u64(mask.raw);
+  else if constexpr (N <= 8 && fills_avx_register(4 * N)) {
+    int signs;
+    asm("vmovmskps %1, %0" : "=r"(signs) : "x"(mask.raw));
+    return signs;
+  } else {
+    using Half = Raw<i32, N / 2>;
+    return any_lane(Mask<N / 2>{part<Half>(mask.raw, 0) | part<Half>(mask.raw, 1)});
+  }
+}
+
+TF_INLINE i64 check_index(i64 index, i64 size, int& status) {
+  if (__builtin_expect(u64(index) < u64(size), true)) return index;
+  status |= BAD_INDEX;
+  return 0;
+}
+template <class T> TF_INLINE T check_divisor(T b, int& status) {
+  if (b == T(0)) status |= ZERO_DIVISOR;
+  return b;
+}
+template <class T, int N> TF_INLINE Vec<T, N> check_divisor(Vec<T, N> b, int& status, i64 count) {
+  if (any_lane(bit_and(eq(b, Vec<T, N>{}), first_lanes<N>(count)))) status |= ZERO_DIVISOR;
+  return b;
+}
+
+}  // namespace tf
