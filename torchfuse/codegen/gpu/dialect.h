@@ -1,0 +1,67 @@
+// All that differs between CUDA, HIP and the emulator.
+//
+//   TF_LIBM(name)     the vendor's accurate math function
+//   TF_SM80           defined where the PTX of sm_80 is available
+//   shuffle_xor       the value held by lane `own lane ^ mask`; the whole warp must call it
+//   half_to_float     IEEE binary16 bits to float, and
+//   float_to_half     back, rounded to nearest even
+//   bad_index         report an index out of range
+//   zero_divisor      report an integer division by zero
+//   check_access      called before each access to global memory
+#if defined(__HIP__)
+
+#define TF_INLINE __device__ __forceinline__
+#define TF_LIBM(name) ::name
+#ifdef __AMDGCN_WAVEFRONT_SIZE__
+static_assert(__AMDGCN_WAVEFRONT_SIZE__ == TF_WARP, "generated for another wave size");
+#endif
+
+namespace tf::dialect {
+template <class T> TF_INLINE T shuffle_xor(T value, int mask) {
+  return T(__shfl_xor(+value, mask, TF_WARP));
+}
+TF_INLINE float half_to_float(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
+TF_INLINE unsigned short float_to_half(float value) {
+  asm("" : "+v"(value));  // or a product and this cast merge into one rounding
+  return __builtin_bit_cast(unsigned short, _Float16(value));
+}
+TF_INLINE void bad_index() { __builtin_trap(); }
+TF_INLINE void zero_divisor() {}
+TF_INLINE void check_access(const void*, int, int) {}
+}  // namespace tf::dialect
+
+#elif defined(__CUDACC__)
+
+#define TF_INLINE __device__ __forceinline__
+#define TF_LIBM(name) ::name
+#if __CUDA_ARCH__ >= 800
+#define TF_SM80
+#endif
+static_assert(TF_WARP == 32, "generated for another warp size");
+
+namespace tf::dialect {
+template <class T> TF_INLINE T shuffle_xor(T value, int mask) {
+  return T(__shfl_xor_sync(0xffffffffu, +value, mask));
+}
+TF_INLINE float half_to_float(unsigned short bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+TF_INLINE unsigned short float_to_half(float value) {
+  unsigned short bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+TF_INLINE void bad_index() { __assertfail("index out of bounds", "torchfuse", 0, "kernel", 1); }
+TF_INLINE void zero_divisor() {}
+TF_INLINE void check_access(const void*, int, int) {}
+}  // namespace tf::dialect
+
+#else
+
+#define TF_INLINE inline
+#define TF_LIBM(name) __builtin_##name
+namespace tf { namespace dialect = ::emulator; }
+
+#endif

@@ -1,0 +1,97 @@
+// Every access to global memory goes through here, so that the emulator can check it.
+namespace tf {
+
+// From a storage type to the type it is computed in, and back. `narrow` does not round.
+template <class S> TF_INLINE S widen(S value) { return value; }
+TF_INLINE f32 widen(f16 value) { return dialect::half_to_float(value.bits); }
+TF_INLINE f32 widen(bf16 value) { return bit_cast<f32>(u32(value.bits) << 16); }
+
+template <class S> using Widened = decltype(widen(S()));
+
+template <class S> TF_INLINE S narrow(Widened<S> value) { return value; }
+template <> TF_INLINE f16 narrow<f16>(f32 value) { return {dialect::float_to_half(value)}; }
+template <> TF_INLINE bf16 narrow<bf16>(f32 value) { return {u16(bit_cast<u32>(value) >> 16)}; }
+
+template <class T> TF_INLINE T& in_global(T* address) {
+  dialect::check_access(address, sizeof(T), alignof(T));
+  return *address;
+}
+
+template <class S> TF_INLINE Widened<S> read(const S* from) { return widen(in_global(from)); }
+template <class S> TF_INLINE void write(S* to, Widened<S> value) {
+  in_global(to) = narrow<S>(value);
+}
+
+// N neighbouring elements. The alignment is what lets a copy use the widest accesses.
+template <class S, int N> struct alignas(N * sizeof(S) < 16 ? N * sizeof(S) : 16) Pack {
+  S lanes[N];
+  TF_INLINE S& operator[](int lane) { return lanes[lane]; }
+  TF_INLINE const S& operator[](int lane) const { return lanes[lane]; }
+};
+
+template <int N, bool Aligned, class S> TF_INLINE Pack<S, N> load(const S* from) {
+  if constexpr (Aligned) {
+    return in_global(reinterpret_cast<const Pack<S, N>*>(from));
+  } else {
+    Pack<S, N> pack;
+#pragma unroll
+    for (int lane = 0; lane < N; ++lane) pack[lane] = in_global(from + lane);
+    return pack;
+  }
+}
+
+template <bool Aligned, class S, int N> TF_INLINE void store(S* to, const Pack<S, N>& pack) {
+  if constexpr (Aligned) {
+    in_global(reinterpret_cast<Pack<S, N>*>(to)) = pack;
+  } else {
+#pragma unroll
+    for (int lane = 0; lane < N; ++lane) in_global(to + lane) = pack[lane];
+  }
+}
+
+// The block copies from[r + c * column_stride] to tile[r * PITCH + c], then meets at a barrier.
+// Before a tile is filled a second time, its readers need a barrier of their own.
+template <int THREADS, int ROWS, int COLUMNS, int PITCH, class S>
+TF_INLINE void stage_in(S* tile, const S* from, i64 column_stride, int rows, int columns) {
+  constexpr int STEPS = (ROWS * COLUMNS + THREADS - 1) / THREADS;
+  S held[STEPS] = {};  // every load is issued before the first one is waited for
+#pragma unroll
+  for (int step = 0; step < STEPS; ++step) {
+    const u32 cell = step * THREADS + threadIdx.x;
+    const int r = cell % ROWS, c = cell / ROWS;
+    if (r < rows && c < columns) held[step] = in_global(from + r + c * column_stride);
+  }
+#pragma unroll
+  for (int step = 0; step < STEPS; ++step) {
+    const u32 cell = step * THREADS + threadIdx.x;
+    const int r = cell % ROWS, c = cell / ROWS;
+    if (r < rows && c < columns) tile[r * PITCH + c] = held[step];
+  }
+  __syncthreads();
+}
+
+// The block meets at a barrier, then copies tile[r * PITCH + c] to to[r + c * column_stride].
+template <int THREADS, int ROWS, int COLUMNS, int PITCH, class S>
+TF_INLINE void stage_out(const S* tile, S* to, i64 column_stride, int rows, int columns) {
+  constexpr int STEPS = (ROWS * COLUMNS + THREADS - 1) / THREADS;
+  __syncthreads();
+#pragma unroll
+  for (int step = 0; step < STEPS; ++step) {
+    const u32 cell = step * THREADS + threadIdx.x;
+    const int r = cell % ROWS, c = cell / ROWS;
+    if (r < rows && c < columns) in_global(to + r + c * column_stride) = tile[r * PITCH + c];
+  }
+}
+
+TF_INLINE i64 check_index(i64 index, i64 size) {
+  if (u64(index) < u64(size)) return index;
+  dialect::bad_index();
+  return 0;
+}
+
+template <class T> TF_INLINE T check_divisor(T divisor) {
+  if (divisor == T(0)) dialect::zero_divisor();
+  return divisor;
+}
+
+}  // namespace tf
