@@ -21,9 +21,9 @@ template <class R> TF_INLINE R fused(R a, R b, R c) {
 #endif
   {
     if constexpr (is_neon && bytes == 16 && single)
-      asm("fmla %0.4s, %1.4s, %2.4s" : "+w"(c) : "w"(a), "w"(b));
+      TF_NEON("fmla %0.4s, %1.4s, %2.4s" : "+w"(c) : "w"(a), "w"(b));
     else if constexpr (is_neon && bytes == 16)
-      asm("fmla %0.2d, %1.2d, %2.2d" : "+w"(c) : "w"(a), "w"(b));
+      TF_NEON("fmla %0.2d, %1.2d, %2.2d" : "+w"(c) : "w"(a), "w"(b));
     else if constexpr (single)
       for (int i = 0; i < n; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
     else
@@ -59,7 +59,7 @@ template <class T, int N> TF_INLINE Vec<T, N> fma(Vec<T, N> a, Vec<T, N> b, Vec<
 }
 TF_BINARY(copysign) { return {flip_sign(abs(a).raw, b.raw)}; }
 template <class T, int N> TF_INLINE Mask<N> signbit(Vec<T, N> a) {
-  return {__builtin_convertvector(SignedBits<T, N>(a.raw) < 0, Raw<i32, N>)};
+  return lt(Vec<Signed<T>, N>{Raw<Signed<T>, N>(a.raw)}, Vec<Signed<T>, N>{});
 }
 TF_INLINE f32 fma(f32 a, f32 b, f32 c) { return __builtin_fmaf(a, b, c); }
 TF_INLINE f64 fma(f64 a, f64 b, f64 c) { return __builtin_fma(a, b, c); }
@@ -79,8 +79,8 @@ TF_INLINE f64 abs(f64 a) { return __builtin_fabs(a); }
     if constexpr (!fills_avx_register(sizeof a))                                     \
       result = per_lane<T, N>([&](int lane) { return name(a[lane]); });              \
     else if constexpr (sizeof(T) == 4)                                               \
-      asm(instruction "ps " mode "%1, %0" : "=v"(result.raw) : TF_SOURCE(a.raw));    \
-    else asm(instruction "pd " mode "%1, %0" : "=v"(result.raw) : TF_SOURCE(a.raw)); \
+      TF_AVX(instruction "ps " mode "%1, %0" : "=v"(result.raw) : TF_SOURCE(a.raw));    \
+    else TF_AVX(instruction "pd " mode "%1, %0" : "=v"(result.raw) : TF_SOURCE(a.raw)); \
     return result;                                                                   \
   }
 #if TF_AVX_BYTES == 64
@@ -109,13 +109,10 @@ TF_LIBM_BINARY(nextafter)
 
 // Opens the f32 vector form of a function of `a`, and derives the scalar form from it.
 // F, I and U are the raw float, signed and unsigned vectors.
-#define TF_SIGNATURE(name) template <int N, class F, class I, class U> \
-  TF_INLINE Vec<f32, N> name(Vec<f32, N> a)
-#define TF_VECTOR(name)                                                               \
+#define TF_VECTOR(name)                                                                 \
+  template <int N = 4> TF_INLINE f32 name(f32 a) { return name(splat<N>(a))[0]; }       \
   template <int N, class F = Raw<f32, N>, class I = Raw<i32, N>, class U = Raw<u32, N>> \
-  TF_INLINE Vec<f32, N> name(Vec<f32, N> a);                                          \
-  template <int N = 4> TF_INLINE f32 name(f32 a) { return name(splat<N>(a))[0]; }     \
-  TF_SIGNATURE(name)
+  TF_INLINE Vec<f32, N> name(Vec<f32, N> a)
 #define TF_VECTOR_OR_LIBM(name) TF_LIBM_F64(name) TF_VECTOR(name)
 
 constexpr f32 LOG2_E = 1.44269504f, LN2 = 0.693147181f, INFINITE = __builtin_inff();
@@ -140,7 +137,7 @@ template <int Sign, int Bias, class F> TF_INLINE Exponential<F> split_exp(F x, f
 template <class U, class F, class I> TF_INLINE F assemble(Exponential<F> e, I negative) {
   if constexpr (TF_AVX_BYTES == 64 && fills_avx_register(sizeof(F))) {
     F scaled;
-    asm("vscalefps %2, %1, %0" : "=v"(scaled) : "v"(e.significand), "v"(e.n));
+    TF_AVX("vscalefps %2, %1, %0" : "=v"(scaled) : "v"(e.significand), "v"(e.n));
     return scaled;
   } else {
     const F step = negative < 0 ? 0x1p-32f - F{} : 0x1p32f - F{};
@@ -216,7 +213,7 @@ template <int N, class F = Raw<f32, N>> TF_INLINE Logarithm<F> split_log(Vec<f32
   if (__builtin_expect(any_lane(Mask<N>{I(x) + 0x800000 < 0x1000000}), false)) {
     offset = (x < 0x1p-126f ? I(x * 0x1p23f) - (23 << 23) : I(x)) - sqrt_half;
     const F special = x == 0 ? -INFINITE - F{} : x < 0 ? __builtin_nanf("") - F{} : x;
-    exponent = (x > 0) & (x < INFINITE) ? __builtin_convertvector(offset >> 23, F) : special;
+    exponent = ((x > 0) & (x < INFINITE)) ? __builtin_convertvector(offset >> 23, F) : special;
   }
   const F f = F((offset & 0x7fffff) + sqrt_half) - 1;
   const F p = polynomial(f, -0.4999999f, 0.33333945f, -0.25001776f, 0.1996224f, -0.16570312f,

@@ -40,10 +40,10 @@ template <int Size, int N> TF_INLINE Packed<Size * N> load_first(const void* fro
   const u64 bytes = Size * count;
   Packed<full> packed;
   if constexpr (TF_AVX_BYTES == 64 && full <= 64)
-    asm("vmovdqu8 %1, %0%{%2%}%{z%}"
+    TF_AVX("vmovdqu8 %1, %0%{%2%}%{z%}"
         : "=v"(packed) : "m"(*(const Span<sizeof packed>*)p), "Yk"((1ull << bytes) - 1));
   else if constexpr (Size >= 4 && fills_avx_register(full))
-    asm("vpmaskmovd %1, %2, %0"
+    TF_AVX("vpmaskmovd %1, %2, %0"
         : "=x"(packed) : "m"(*(const Span<full>*)p), "x"(iota<i32, full / 4>().raw < i32(bytes / 4)));
   else if constexpr (full > 16) packed = load_raw<Packed<full>>(p, bytes);
   else {
@@ -58,7 +58,7 @@ template <class P> TF_INLINE void store_first(void* to, P packed, u64 bytes) {
   constexpr int half = sizeof(P) / 2;
   char* p = (char*)to;
   if constexpr (TF_AVX_BYTES == 64 && sizeof(P) <= 64)
-    asm("vmovdqu8 %1, %0%{%2%}"
+    TF_AVX("vmovdqu8 %1, %0%{%2%}"
         : "+m"(*(Span<sizeof(P)>*)p) : "v"(packed), "Yk"((1ull << bytes) - 1));
   else if constexpr (half == 8) {
     u64 rest = packed[0];
@@ -76,10 +76,10 @@ template <class T, int N> TF_INLINE Raw<i32, N> widen(Packed<sizeof(T) * N> pack
   Raw<i32, N> wide;
   if constexpr (!fills_avx_register(4 * N))
     wide = __builtin_convertvector(part<Raw<T, N>>(packed), Raw<i32, N>);
-  else if constexpr (is_same<T, u8>) asm("vpmovzxbd %1, %0" : "=v"(wide) : TF_SOURCE(packed));
-  else if constexpr (is_same<T, i8>) asm("vpmovsxbd %1, %0" : "=v"(wide) : TF_SOURCE(packed));
-  else if constexpr (is_same<T, u16>) asm("vpmovzxwd %1, %0" : "=v"(wide) : TF_SOURCE(packed));
-  else asm("vpmovsxwd %1, %0" : "=v"(wide) : TF_SOURCE(packed));
+  else if constexpr (is_same<T, u8>) TF_AVX("vpmovzxbd %1, %0" : "=v"(wide) : TF_SOURCE(packed));
+  else if constexpr (is_same<T, i8>) TF_AVX("vpmovsxbd %1, %0" : "=v"(wide) : TF_SOURCE(packed));
+  else if constexpr (is_same<T, u16>) TF_AVX("vpmovzxwd %1, %0" : "=v"(wide) : TF_SOURCE(packed));
+  else TF_AVX("vpmovsxwd %1, %0" : "=v"(wide) : TF_SOURCE(packed));
   return wide;
 }
 
@@ -97,8 +97,8 @@ template <int Size> struct JoinHalves {
 template <int Size, int Offset, int N> TF_INLINE Packed<Size * N> narrow(Raw<u32, N> wide) {
   Packed<Size * N> packed;
   if constexpr (N == 16 && fills_avx_register(4 * N)) {
-    if constexpr (Size == 1) asm("vpmovdb %1, %0" : "=v"(packed) : "v"(wide >> 8 * Offset));
-    else asm("vpmovdw %1, %0" : "=v"(packed) : "v"(wide >> 8 * Offset));
+    if constexpr (Size == 1) TF_AVX("vpmovdb %1, %0" : "=v"(packed) : "v"(wide >> 8 * Offset));
+    else TF_AVX("vpmovdw %1, %0" : "=v"(packed) : "v"(wide >> 8 * Offset));
   } else if constexpr (fills_avx_register(4 * N)) {
     const auto bytes = Raw<u8, 4 * N>(wide);
     wide = Raw<u32, N>(shuffle<PackHalves<Size, Offset>>(bytes, bytes, Counting<4 * N>{}));
@@ -115,18 +115,12 @@ template <int Size, int Offset, int N> TF_INLINE Packed<Size * N> narrow(Raw<u32
   return packed;
 }
 
-#ifdef __aarch64__
-constexpr bool is_neon = true;
-#else
-constexpr bool is_neon = false;
-#endif
-
 template <int N> TF_INLINE Vec<f32, N> from_f16(Packed<2 * N> packed) {
   using F = Raw<f32, N>;
   using I = Raw<i32, N>;
   F x;
-  if constexpr (fills_avx_register(4 * N)) asm("vcvtph2ps %1, %0" : "=v"(x) : TF_SOURCE(packed));
-  else if constexpr (is_neon && N == 4) asm("fcvtl %0.4s, %1.4h" : "=w"(x) : "w"(packed));
+  if constexpr (fills_avx_register(4 * N)) TF_AVX("vcvtph2ps %1, %0" : "=v"(x) : TF_SOURCE(packed));
+  else if constexpr (is_neon && N == 4) TF_NEON("fcvtl %0.4s, %1.4h" : "=w"(x) : "w"(packed));
   else {
     const I bits = widen<i16, N>(packed), size = bits & 0x7fff;
     const I subnormal = I(__builtin_convertvector(size, F) * 0x1p-24f);
@@ -140,8 +134,8 @@ template <int N> TF_INLINE Packed<2 * N> to_f16(Vec<f32, N> x) {
   using F = Raw<f32, N>;
   using U = Raw<u32, N>;
   Packed<2 * N> packed;
-  if constexpr (fills_avx_register(4 * N)) asm("vcvtps2ph $0, %1, %0" : "=v"(packed) : "v"(x.raw));
-  else if constexpr (is_neon && N == 4) asm("fcvtn %0.4h, %1.4s" : "=w"(packed) : "w"(x.raw));
+  if constexpr (fills_avx_register(4 * N)) TF_AVX("vcvtps2ph $0, %1, %0" : "=v"(packed) : "v"(x.raw));
+  else if constexpr (is_neon && N == 4) TF_NEON("fcvtn %0.4h, %1.4s" : "=w"(packed) : "w"(x.raw));
   else {
     // Adding a number whose last place is that of the result leaves the rounded significand there.
     const F size = at_most(abs(x).raw, 0x1p16f - F{});
@@ -157,9 +151,13 @@ template <int N> TF_INLINE Vec<f32, N> round_clean_bf16(Vec<f32, N> x) {
   using U = Raw<u32, N>;
   using Words = Raw<i16, 2 * N>;
   const U bits = U(x.raw);
-  if constexpr (TF_AVX_BYTES == 64)
-    return {Raw<f32, N>(((bits & 0x10000) != 0 ? bits + 0x8000 : bits + 0x7fff) & 0xffff0000)};
-  else {
+  if constexpr (TF_AVX_BYTES == 64 && fills_avx_register(4 * N)) {
+    U sum = bits + 0x7fff;
+    u16 odd;
+    TF_AVX("vptestmd %2, %1, %0" : "=k"(odd) : "v"(bits), TF_SOURCE(0x10000 - U{}));
+    TF_AVX("vpaddd %2, %1, %0%{%3%}" : "+v"(sum) : "v"(bits), TF_SOURCE(0x8000 - U{}), "Yk"(odd));
+    return {Raw<f32, N>(sum & 0xffff0000)};
+  } else {
     // Round half up. Only a low word of 0x8000, a tie, compares below; it clears the last bit too.
     const U tie = U(Words(bits) < Words(0x80008001 - U{}));
     return {Raw<f32, N>((bits + 0x8000) & (0xffff0000 - tie))};
@@ -259,32 +257,38 @@ template <class R, int Side> TF_INLINE void transpose_squares(R (&rows)[Side]) {
   }
 }
 
-// Blocks are 16 bytes wide. With AVX, a register holds a row from each of two stacked squares.
-template <class T>
-static void transpose_tile(T* to, i64 to_pitch, const T* from, i64 from_pitch, i64 rows, i64 columns) {
-  constexpr int side = 16 / sizeof(T), height = TF_AVX_BYTES ? 2 * side : side;
-  using Row = Raw<T, height>;
-  if (rows < height || columns < side) {
-    for (i64 c = 0; c < columns; ++c)
-      for (i64 r = 0; r < rows; ++r) write(to + c * to_pitch + r, read(from + r * from_pitch + c));
+// Goes by blocks of Height rows and Side columns, or by smaller ones if the tile is too thin.
+// A block that is twice as high as wide puts a row from each of its squares in one AVX register.
+template <class T, int Side, int Height>
+static void transpose_blocks(T* to, i64 to_pitch, const T* from, i64 from_pitch, i64 rows,
+                             i64 columns) {
+  if (rows < Height || columns < Side) {
+    constexpr int side = Height > Side ? Side : Side / 2;
+    if constexpr (side >= 4 && side * sizeof(T) >= 8)
+      transpose_blocks<T, side, side>(to, to_pitch, from, from_pitch, rows, columns);
+    else
+      for (i64 c = 0; c < columns; ++c)
+        for (i64 r = 0; r < rows; ++r)
+          write(to + c * to_pitch + r, read(from + r * from_pitch + c));
     return;
   }
-  for (i64 next_row = 0; next_row < rows; next_row += height)
-    for (i64 next_column = 0; next_column < columns; next_column += side) {
+  for (i64 next_row = 0; next_row < rows; next_row += Height)
+    for (i64 next_column = 0; next_column < columns; next_column += Side) {
       // A ragged edge is covered by a block that overlaps the one before.
-      const i64 r = least(next_row, rows - height), c = least(next_column, columns - side);
-      Row block[side];
+      const i64 r = least(next_row, rows - Height), c = least(next_column, columns - Side);
+      Raw<T, Height> block[Side];
 #pragma GCC unroll 16
-      for (int i = 0; i < side; ++i) {
-        const T* p = from + (r + i) * from_pitch + c;
-        if constexpr (height == side) block[i] = load_raw<Row>(p);
+      for (int i = 0; i < Side; ++i) {
+        const T *upper = from + (r + i) * from_pitch + c;
+        if constexpr (Height == Side) block[i] = load_raw<Raw<T, Height>>(upper);
         else
-          asm("vmovdqu %1, %x0\n\tvinserti128 $1, %2, %0, %0"
-              : "=x"(block[i]) : "m"(*(const Span<16>*)p), "m"(*(const Span<16>*)(p + side * from_pitch)));
+          TF_AVX("vmovdqu %1, %x0; vinserti128 $1, %2, %0, %0" : "=x"(block[i])
+                 : "m"(*(const Span<16>*)upper), "m"(*(const Span<16>*)(upper + Side * from_pitch)));
       }
       transpose_squares(block);
 #pragma GCC unroll 16
-      for (int i = 0; i < side; ++i) __builtin_memcpy(to + (c + i) * to_pitch + r, block + i, sizeof(Row));
+      for (int i = 0; i < Side; ++i)
+        __builtin_memcpy(to + (c + i) * to_pitch + r, block + i, sizeof block[i]);
     }
 }
 
@@ -296,7 +300,8 @@ template <> struct Element<2> { using type = u16; };
 template <class S>
 TF_INLINE void transpose(S* to, i64 to_pitch, const S* from, i64 from_pitch, i64 rows, i64 columns) {
   using T = typename Element<sizeof(S)>::type;
-  transpose_tile((T*)to, to_pitch, (const T*)from, from_pitch, rows, columns);
+  constexpr int side = 16 / sizeof(T), height = TF_AVX_BYTES > 0 ? 2 * side : side;
+  transpose_blocks<T, side, height>((T*)to, to_pitch, (const T*)from, from_pitch, rows, columns);
 }
 
 }  // namespace tf

@@ -12,6 +12,17 @@ namespace tf {
 #endif
 constexpr bool fills_avx_register(int bytes) { return 16 <= bytes && bytes <= TF_AVX_BYTES; }
 
+// Clang checks the constraints of an asm even in a discarded branch.
+#ifdef __aarch64__
+constexpr bool is_neon = true;
+#define TF_NEON(...) asm(__VA_ARGS__)
+#define TF_AVX(...) __builtin_trap()
+#else
+constexpr bool is_neon = false;
+#define TF_NEON(...) __builtin_trap()
+#define TF_AVX(...) asm(__VA_ARGS__)
+#endif
+
 #ifdef __clang__
 #define TF_SOURCE "v"  // Given the choice, Clang would spill the operand.
 #else
@@ -27,12 +38,16 @@ template <class T, bool Narrow = (sizeof(T) < 4)> struct LaneOf { using type = T
 template <class T> struct LaneOf<T, true> { using type = i32; };
 template <class T> using Lane = typename LaneOf<T>::type;
 
+// The integer as wide as a lane, which is what comparing two lanes gives.
+template <int Bytes> struct SignedOf { using type = i32; };
+template <> struct SignedOf<8> { using type = i64; };
+template <class T> using Signed = typename SignedOf<sizeof(T)>::type;
+
 template <class T, int N> struct RawOf {
   typedef T type __attribute__((vector_size(N * sizeof(T))));
 };
 template <class T, int N> using Raw = typename RawOf<T, N>::type;
 template <class T, int N> using Bits = Raw<wrapping<T>, N>;
-template <class T, int N> using SignedBits = decltype(Bits<T, N>{} < Bits<T, N>{});
 
 template <class T, int N> struct Vec {
   Raw<Lane<T>, N> raw;
@@ -63,6 +78,24 @@ template <class Part, class Whole> TF_INLINE Part part(Whole whole, int index = 
   Part piece;
   __builtin_memcpy(&piece, (const char*)&whole + index * sizeof piece, sizeof piece);
   return piece;
+}
+
+template <int Count> struct EvenLanes {
+  static constexpr int source(int lane) { return 2 * lane % Count; }
+};
+// C's conversion of each lane. GCC's own takes about five shuffles to change the lane's width.
+template <class To, class From, int N> TF_INLINE Raw<To, N> convert(Raw<From, N> a) {
+  constexpr bool resizes = sizeof(To) != sizeof(From) && N > 2 && fills_avx_register(8 * N);
+  Raw<To, N> result;
+  if constexpr (resizes && is_same<From, i32> && is_same<To, i64>)
+    TF_AVX("vpmovsxdq %1, %0" : "=v"(result) : "v"(a));
+  else if constexpr (resizes && is_same<From, f32> && is_same<To, f64>)
+    TF_AVX("vcvtps2pd %1, %0" : "=v"(result) : "v"(a));
+  else if constexpr (resizes && is_same<From, i64> && is_same<To, i32>) {
+    const auto halves = Raw<i32, 2 * N>(a);
+    result = part<Raw<i32, N>>(shuffle<EvenLanes<2 * N>>(halves, halves, Counting<2 * N>{}));
+  } else result = __builtin_convertvector(a, Raw<To, N>);
+  return result;
 }
 
 template <class T> TF_INLINE Lane<T> to_lane(T value) {
@@ -104,7 +137,7 @@ template <class T, int N> TF_INLINE Vec<T, N> wrap(Bits<T, N> bits) {
 #define TF_BINARY(name) template <class T, int N> TF_INLINE Vec<T, N> name(Vec<T, N> a, Vec<T, N> b)
 #define TF_COMPARISON(name, op)                                                \
   template <class T, int N> TF_INLINE Mask<N> name(Vec<T, N> a, Vec<T, N> b) { \
-    return {__builtin_convertvector(a.raw op b.raw, Raw<i32, N>)};             \
+    return {convert<i32, Signed<T>, N>(Raw<Signed<T>, N>(a.raw op b.raw))};    \
   }
 #define TF_LANE_BY_LANE(name) \
   TF_BINARY(name) { return lane_by_lane<T, N>([&](int lane) { return name(a[lane], b[lane]); }); }
@@ -155,7 +188,7 @@ template <int N> TF_INLINE Mask<N> maximum(Mask<N> a, Mask<N> b) { return bit_or
 template <int N> TF_INLINE Mask<N> minimum(Mask<N> a, Mask<N> b) { return bit_and(a, b); }
 
 template <class T, int N> TF_INLINE Vec<T, N> where(Mask<N> pick, Vec<T, N> a, Vec<T, N> b) {
-  return {__builtin_convertvector(pick.raw, SignedBits<T, N>) < 0 ? a.raw : b.raw};
+  return {convert<Signed<T>, i32, N>(pick.raw) < 0 ? a.raw : b.raw};
 }
 
 // On raw float vectors: a, unless b is past it. So a NaN in a is kept, and one in b is ignored.
@@ -164,8 +197,8 @@ template <class T, int N> TF_INLINE Vec<T, N> where(Mask<N> pick, Vec<T, N> a, V
     R bounded;                                                                    \
     if constexpr (!fills_avx_register(sizeof a)) bounded = b past a ? b : a;      \
     else if constexpr (sizeof a[0] == 4)                                          \
-      asm(instruction "ps %2, %1, %0" : "=v"(bounded) : "v"(b), TF_SOURCE(a));    \
-    else asm(instruction "pd %2, %1, %0" : "=v"(bounded) : "v"(b), TF_SOURCE(a)); \
+      TF_AVX(instruction "ps %2, %1, %0" : "=v"(bounded) : "v"(b), TF_SOURCE(a));    \
+    else TF_AVX(instruction "pd %2, %1, %0" : "=v"(bounded) : "v"(b), TF_SOURCE(a)); \
     return bounded;                                                               \
   }
 TF_BOUND(at_least, >, "vmax")
@@ -186,7 +219,7 @@ template <class To, class From, int N> TF_INLINE Vec<To, N> cast(Vec<From, N> a)
   else if constexpr (is_same<To, bool>) return ne(a, Vec<From, N>{});
   else if constexpr (is_same<From, bool>) return where(a, splat<N>(To(1)), Vec<To, N>{});
   else {
-    const auto converted = __builtin_convertvector(a.raw, Raw<Lane<To>, N>);
+    const auto converted = convert<Lane<To>, Lane<From>, N>(a.raw);
     if constexpr (sizeof(To) < 4) return wrap<To, N>(Bits<To, N>(converted));
     else return {converted};
   }
@@ -208,7 +241,11 @@ template <int N> TF_INLINE bool any_lane(Mask<N> mask) {
   if constexpr (N == 2) return u64(mask.raw);
   else if constexpr (N <= 8 && fills_avx_register(4 * N)) {
     int signs;
-    asm("vmovmskps %1, %0" : "=r"(signs) : "x"(mask.raw));
+    TF_AVX("vmovmskps %1, %0" : "=r"(signs) : "x"(mask.raw));
+    return signs;
+  } else if constexpr (fills_avx_register(4 * N)) {
+    u16 signs;
+    TF_AVX("vpmovd2m %1, %0" : "=k"(signs) : "v"(mask.raw));
     return signs;
   } else {
     using Half = Raw<i32, N / 2>;
