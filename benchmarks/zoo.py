@@ -1,0 +1,164 @@
+"""Random-weight transformers models: "tiny" for tests, and "bench" with realistic widths."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Size:
+    width: int
+    heads: int
+    layers: int
+    vocabulary: int
+    batch: int
+    tokens: int
+    channels: tuple[int, ...]
+    pixels: int
+    patch: int
+
+
+SIZES = {
+    "tiny": Size(32, 4, 2, 101, batch=2, tokens=12, channels=(8, 16), pixels=32, patch=8),
+    "bench": Size(768, 12, 2, 8000, batch=2, tokens=128, channels=(64, 128), pixels=160, patch=16),
+}
+_CLASSES = 10
+
+
+def _stack(size: Size) -> dict[str, Any]:
+    return {
+        "hidden_size": size.width,
+        "num_attention_heads": size.heads,
+        "num_hidden_layers": size.layers,
+        "intermediate_size": 4 * size.width,
+    }
+
+
+def _text(size: Size) -> dict[str, Any]:
+    return {"vocab_size": size.vocabulary, "use_cache": False, "bos_token_id": 1, "eos_token_id": 2}
+
+
+def _gpt2(size: Size, dropout: float) -> nn.Module:
+    config = transformers.GPT2Config(
+        n_embd=size.width,
+        n_head=size.heads,
+        n_layer=size.layers,
+        n_positions=2 * size.tokens,
+        resid_pdrop=dropout,
+        embd_pdrop=dropout,
+        attn_pdrop=dropout,
+        **_text(size),
+    )
+    return transformers.GPT2LMHeadModel(config)
+
+
+def _bert(size: Size, dropout: float) -> nn.Module:
+    config = transformers.BertConfig(
+        hidden_dropout_prob=dropout,
+        attention_probs_dropout_prob=dropout,
+        **_stack(size),
+        **_text(size),
+    )
+    return transformers.BertForMaskedLM(config)
+
+
+def _llama(size: Size, dropout: float) -> nn.Module:
+    widths = _stack(size) | {"intermediate_size": 8 * size.width // 3}
+    config = transformers.LlamaConfig(
+        num_key_value_heads=size.heads // 2, attention_dropout=dropout, **widths, **_text(size)
+    )
+    return transformers.LlamaForCausalLM(config)
+
+
+def _t5(size: Size, dropout: float) -> nn.Module:
+    config = transformers.T5Config(
+        d_model=size.width,
+        d_kv=size.width // size.heads,
+        d_ff=4 * size.width,
+        num_heads=size.heads,
+        num_layers=size.layers,
+        dropout_rate=dropout,
+        decoder_start_token_id=0,
+        **_text(size),
+    )
+    return transformers.T5ForConditionalGeneration(config)
+
+
+def _vit(size: Size, dropout: float) -> nn.Module:
+    config = transformers.ViTConfig(
+        image_size=size.pixels,
+        patch_size=size.patch,
+        hidden_dropout_prob=dropout,
+        num_labels=_CLASSES,
+        **_stack(size),
+    )
+    return transformers.ViTForImageClassification(config)
+
+
+def _stages(size: Size) -> dict[str, Any]:
+    return {
+        "hidden_sizes": list(size.channels),
+        "depths": [size.layers] * len(size.channels),
+        "num_labels": _CLASSES,
+    }
+
+
+def _resnet(size: Size, dropout: float) -> nn.Module:
+    config = transformers.ResNetConfig(
+        embedding_size=size.channels[0], layer_type="basic", **_stages(size)
+    )
+    return transformers.ResNetForImageClassification(config)
+
+
+def _convnext(size: Size, dropout: float) -> nn.Module:
+    config = transformers.ConvNextConfig(
+        num_stages=len(size.channels), drop_path_rate=dropout, **_stages(size)
+    )
+    return transformers.ConvNextForImageClassification(config)
+
+
+MODELS: dict[str, Callable[[Size, float], nn.Module]] = {
+    "gpt2": _gpt2,
+    "bert": _bert,
+    "llama": _llama,
+    "t5": _t5,
+    "vit": _vit,
+    "resnet": _resnet,
+    "convnext": _convnext,
+}
+
+
+@dataclass
+class Example:
+    model: nn.Module
+    inputs: dict[str, Tensor]
+    labels: Tensor  # passed as `labels=`, they make the model return a loss
+
+
+def build(name: str, size: str = "tiny", device: str = "cpu", dropout: float = 0.0) -> Example:
+    """The same weights and inputs on every call. The model is in evaluation mode."""
+    shape = SIZES[size]
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        model = MODELS[name](shape, dropout)
+        _perturb(model)
+        if model.main_input_name == "pixel_values":
+            data = torch.randn(shape.batch, 3, shape.pixels, shape.pixels)
+            labels = torch.randint(_CLASSES, (shape.batch,))
+        else:
+            data = torch.randint(shape.vocabulary, (shape.batch, shape.tokens))
+            labels = torch.randint_like(data, shape.vocabulary)
+    inputs = {model.main_input_name: data.to(device)}
+    return Example(model.to(device).eval(), inputs, labels.to(device))
+
+
+@torch.no_grad()
+def _perturb(model: nn.Module) -> None:
+    """Fresh biases are zero and scales one, so a kernel could ignore them and still agree."""
+    for tensor in model.state_dict().values():
+        if tensor.is_floating_point() and tensor.dim() == 1:
+            tensor.add_(torch.empty_like(tensor).uniform_(-0.2, 0.2))
