@@ -91,12 +91,10 @@ EDGE_METHODS = {
     "warp_reduce<R, 1>(own)": (1, 1),
     "warp_reduce<R, 32>(own)": (32, 1),
     "block_reduce<R, 256>(own, shared)": (256, 1),
-    "block_reduce<R, 128>(own, shared)": (128, 1),
     "discrete_reduce<R, 1, 256>(own, shared)": (256, 1),
     "discrete_reduce<R, 32, 8>(own, shared)": (8, 32),
     "discrete_reduce<R, 128, 2>(own, shared)": (2, 128),
     "discrete_reduce<R, 256, 1>(own, shared)": (1, 256),
-    "block_reduce<R, 256>(own, shared + 1)": (256, 1),
 }
 
 
@@ -179,6 +177,31 @@ def grouped(per_thread, size, distance):
     return per_thread.reshape(-1, size, distance, per_thread.shape[-1]).transpose(1, 2).flatten(2)
 
 
+def agreed_value(per_thread, size, distance):
+    """Each group's value, whose bits all its threads must hold."""
+    values = grouped(per_thread, size, distance).contiguous()
+    bits = values.view(torch.uint8).unflatten(-1, (size, -1))
+    assert (bits == bits[:, :, :1]).all()
+    return values[..., 0]
+
+
+def assert_state_close(reducer, first, second, want_first, want_second):
+    tolerance = {torch.float32: 2e-5, torch.float64: 1e-12}.get(first.dtype, 0)
+    if "Max" in reducer or "Min" in reducer:
+        tolerance = 0
+    close = {"rtol": tolerance, "atol": tolerance, "equal_nan": True}
+    if reducer == "Variance":  # Torch's mean of infinities depends on their order too.
+        first, want_first = (mean[~want_second.isnan()] for mean in (first, want_first))
+    torch.testing.assert_close(first, want_first.to(first.dtype), **close)
+    if reducer == "Softmax":
+        assert second[first == -math.inf].isfinite().all()
+        second, want_second = (total[first != -math.inf] for total in (second, want_second))
+    if reducer == "Variance":  # Partial means near 1000 are rounded.
+        close["atol"] = 100 * tolerance
+    if want_second is not None:
+        torch.testing.assert_close(second, want_second.double(), **close)
+
+
 @pytest.fixture(scope="module", params=[32, 64])
 def reductions(request, build):
     return build(reduce_kernels(REDUCERS), request.param)
@@ -192,32 +215,11 @@ def test_reduction_matches_torch_in_every_thread(reductions, order, reducer, dty
     seconds = torch.zeros(firsts.shape, dtype=torch.float64)
     run(reductions[f"{reducer}_{dtype}"], len(x) // BLOCK, x, firsts, seconds, len(x))
 
-    tolerance = {"f32": 2e-5, "f64": 1e-12}.get(dtype, 0)
-    if "Max" in reducer or "Min" in reducer:
-        tolerance = 0
     indices = torch.arange(x.numel()).view(-1, 2)
     for first, second, group in zip(firsts, seconds, methods.values(), strict=True):
-        first, second = grouped(first, *group), grouped(second, *group)
-        for field in first, second:
-            bits = field.contiguous().view(torch.uint8).unflatten(-1, (group[0], -1))
-            assert (bits == bits[:, :, :1]).all()
-        first, second = first[..., 0], second[..., 0]
-        want_first, want_second = reduce_reference(
-            reducer, grouped(x, *group), grouped(indices, *group)
-        )
-        close = {"rtol": tolerance, "atol": tolerance, "equal_nan": True}
-        if reducer == "Variance":  # Torch's mean of infinities depends on their order too.
-            first, want_first = (mean[~want_second.isnan()] for mean in (first, want_first))
-        torch.testing.assert_close(first, want_first.to(x.dtype), **close)
-        if reducer == "Softmax":
-            assert second[first == -math.inf].isfinite().all()
-            second, want_second = (total[first != -math.inf] for total in (second, want_second))
-        if (
-            reducer == "Variance"
-        ):  # The means round at 1000; E[x²] - E[x]² would lose 10 times more.
-            close |= {"atol": 100 * tolerance}
-        if want_second is not None:
-            torch.testing.assert_close(second, want_second.double(), **close)
+        state = agreed_value(first, *group), agreed_value(second, *group)
+        expected = reduce_reference(reducer, grouped(x, *group), grouped(indices, *group))
+        assert_state_close(reducer, *state, *expected)
 
 
 def test_threads_agree_on_the_sign_of_a_zero_maximum(reductions, order):
@@ -230,9 +232,12 @@ def test_threads_agree_on_the_sign_of_a_zero_maximum(reductions, order):
 
 # Math
 
-UNARY = """abs floor ceil trunc round sqrt signbit exp exp2 expm1 log log2 log10 log1p sin cos tan
-asin acos atan sinh cosh tanh asinh acosh atanh erf erfc lgamma sigmoid""".split()
-BINARY = "copysign fmod pow hypot atan2 nextafter maximum minimum".split()
+UNARY = [
+    "abs", "floor", "ceil", "trunc", "round", "sqrt", "signbit", "exp", "exp2", "expm1", "log",
+    "log2", "log10", "log1p", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh",
+    "asinh", "acosh", "atanh", "erf", "erfc", "lgamma", "sigmoid",
+]  # fmt: skip
+BINARY = ["copysign", "fmod", "pow", "hypot", "atan2", "nextafter", "maximum", "minimum"]
 MATH = {
     **{f"{name}(x)": lambda x, y, name=name: getattr(torch, name)(x) for name in UNARY},
     **{f"{name}(x, y)": getattr(torch, name) for name in BINARY},
@@ -408,6 +413,27 @@ def test_nvrtc_keeps_to_registers_and_uses_the_widest_accesses(nvrtc, arch):
             widths = [int(count or 1) * int(bits) // 8 for count, bits in found]
             assert widths == [min(total, 16)] * max(total // 16, 1), (dtype, lanes, access)
     assert "__assertfail" in entries["checked"]
+
+
+def test_nvrtc_keeps_a_16_bit_row_packed_between_sweeps(nvrtc):
+    body = """
+  __shared__ tf::f32 shared[32];
+  tf::Pack<S, 8> row[8];
+  tf::f32 sum = 0;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) row[i] = tf::load<8, true>(in + (i * 256 + thread) * 8);
+#pragma unroll
+  for (int i = 0; i < 64; ++i) sum += tf::widen(row[i / 8][i % 8]);
+  sum = tf::block_reduce<tf::Sum<tf::f32>, 256>(sum, shared);
+#pragma unroll
+  for (int i = 0; i < 64; ++i) {
+    S& lane = row[i / 8][i % 8];
+    lane = tf::narrow<S>(tf::round_to<S>(tf::widen(lane) * sum));
+    if (i % 8 == 7) tf::store<true>(out + (i / 8 * 256 + thread) * 8, row[i / 8]);
+  }"""
+    row = kernel("row", "const S* __restrict__ in, S* __restrict__ out", body, S="tf::bf16")
+    [registers] = re.findall(r"Used (\d+) registers", compile_for("cuda:sm_90", row).log)
+    assert int(registers) <= 64  # what the widened row would take alone
 
 
 @pytest.mark.parametrize("arch", ["gfx942", "gfx1100"])

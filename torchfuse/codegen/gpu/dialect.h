@@ -5,6 +5,7 @@
 //   shuffle_xor       the value held by lane `own lane ^ mask`; the whole warp must call it
 //   half_to_float     IEEE binary16 bits to float, and
 //   float_to_half     back, rounded to nearest even
+//   opaque            its argument, which the optimiser cannot tell from any other value
 //   bad_index         report an index out of range
 //   zero_divisor      report an integer division by zero
 //   check_access      called before each access to global memory
@@ -25,6 +26,7 @@ TF_INLINE unsigned short float_to_half(float value) {
   asm("" : "+v"(value));  // or a product and this cast merge into one rounding
   return __builtin_bit_cast(unsigned short, _Float16(value));
 }
+TF_INLINE unsigned short opaque(unsigned short bits) { return bits; }  // saves no register here
 TF_INLINE void bad_index() { __builtin_trap(); }
 TF_INLINE void zero_divisor() {}
 TF_INLINE void check_access(const void*, int, int) {}
@@ -51,6 +53,10 @@ TF_INLINE float half_to_float(unsigned short bits) {
 TF_INLINE unsigned short float_to_half(float value) {
   unsigned short bits;
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+TF_INLINE unsigned short opaque(unsigned short bits) {
+  asm volatile("" : "+h"(bits));
   return bits;
 }
 TF_INLINE void bad_index() { __assertfail("index out of bounds", "torchfuse", 0, "kernel", 1); }

@@ -10,10 +10,10 @@ template <class To, class From> TF_INLINE To bit_cast(From value) {
 template <class T> TF_INLINE T infinity() { return T(bit_cast<f32>(0x7f800000u)); }
 template <class T> TF_INLINE T nan() { return T(bit_cast<f32>(0x7fc00000u)); }
 
-#define TF_UNARY(name, libm)                              \
+#define TF_UNARY(name, libm)                                \
   TF_INLINE f32 name(f32 x) { return TF_LIBM(libm##f)(x); } \
   TF_INLINE f64 name(f64 x) { return TF_LIBM(libm)(x); }
-#define TF_BINARY(name)                                             \
+#define TF_BINARY(name)                                               \
   TF_INLINE f32 name(f32 x, f32 y) { return TF_LIBM(name##f)(x, y); } \
   TF_INLINE f64 name(f64 x, f64 y) { return TF_LIBM(name)(x, y); }
 

@@ -2,9 +2,10 @@
 namespace tf {
 
 // From a storage type to the type it is computed in, and back. `narrow` does not round.
+// Each sweep widens afresh: sharing the results would hold a 16-bit row in twice the registers.
 template <class S> TF_INLINE S widen(S value) { return value; }
-TF_INLINE f32 widen(f16 value) { return dialect::half_to_float(value.bits); }
-TF_INLINE f32 widen(bf16 value) { return bit_cast<f32>(u32(value.bits) << 16); }
+TF_INLINE f32 widen(f16 value) { return dialect::half_to_float(dialect::opaque(value.bits)); }
+TF_INLINE f32 widen(bf16 value) { return bit_cast<f32>(u32(dialect::opaque(value.bits)) << 16); }
 
 template <class S> using Widened = decltype(widen(S()));
 
