@@ -7,6 +7,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 
@@ -26,6 +27,9 @@ _PATIENCE = 3
 _HEAD_START_CYCLES = 10_000_000
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _FREE_OPS = {"_unsafe_view", "detach_", "empty_like", "new_empty", "new_empty_strided", "resize_"}
+
+# acc_events spares a warning from torch 2.11.
+_cpu_profile = partial(profile, activities=[ProfilerActivity.CPU], acc_events=True)
 
 
 class CheckError(Exception):
@@ -115,7 +119,7 @@ def peak_bytes(call: Call, device: str) -> int:
         before = torch.cuda.memory_allocated()
         call()
         return torch.cuda.max_memory_allocated() - before
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
+    with _cpu_profile(profile_memory=True) as trace:
         call()
     events = sorted(trace.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     changes = (event.nbytes() for event in events if event.name() == "[memory]")
@@ -134,17 +138,17 @@ def check_close(side: str, got: Iterable[Tensor], want: Iterable[Tensor], tolera
 
 def kernels_and_fallbacks(call: Call) -> tuple[int, list[str]]:
     """How many torchfuse kernels a call runs, and which ATen ops still touch tensor data."""
-    with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as trace:
+    with _cpu_profile(record_shapes=True) as trace:
         call()
-    events = trace.events()
-    kernels = sum(event.name.startswith("torchfuse::") for event in events)
+    events = trace.profiler.kineto_results.events()
+    kernels = sum(event.name().startswith("torchfuse::") for event in events)
     if not kernels:
         raise CheckError("torchfuse ran no generated kernel")
     ops = {
-        event.name.removeprefix("aten::")
+        event.name().removeprefix("aten::")
         for event in events
-        if event.name.startswith("aten::")
-        and (event.name.startswith("aten::_foreach") or any(event.input_shapes))
+        if event.name().startswith("aten::")
+        and (any(event.shapes()) or "TensorList" in event.dtypes())
     }
     return kernels, sorted(op for op in ops - _FREE_OPS if not _is_view(op))
 
