@@ -1,8 +1,77 @@
 """Every use of torch's private API, so that a new release has one file to break."""
 
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
 import torch
+from torch._decomp import get_decompositions
+from torch._dynamo.backends.common import aot_autograd
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.utils._sympy.functions import FloorDiv, Max, Mod, PythonMod
+from torch.utils._sympy.printers import PythonPrinter
+
+__all__ = [
+    "FloorDiv",
+    "Max",
+    "Mod",
+    "OpOverload",
+    "OpOverloadPacket",
+    "PythonMod",
+    "aot_autograd",
+    "get_decompositions",
+]
+
+_guards = torch._C._dynamo.guards
+#: `as_strided` with an offset relative to the tensor's own, and no dispatcher.
+reinterpret: Callable[..., torch.Tensor] = _guards._reinterpret_tensor  # type: ignore[attr-defined]
+empty_strided_cpu: Callable[..., torch.Tensor] = _guards._empty_strided_cpu  # type: ignore[attr-defined]
+profiler_range: Callable[[str], Any] = torch._C._profiler._RecordFunctionFast
+
+
+def is_profiling_source() -> str:
+    """Python source that tells whether the profiler is on, given `profiler` for its module."""
+    return "profiler._is_profiler_enabled"
 
 
 def current_stream_handle(device_index: int) -> int:
     """The raw CUDA or HIP stream that is current for the device on this thread."""
     return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def register_backend(name: str, backend: Callable[..., Any]) -> None:
+    """For a checkout that is not installed, and so has no entry point."""
+    if name not in torch._dynamo.list_backends(exclude_tags=()):  # type: ignore[arg-type]
+        torch._dynamo.register_backend(backend, name=name)
+
+
+def python_source(expression: Any) -> str:
+    """A SymPy expression as Python, which may use the modules `math` and `torch`."""
+    return PythonPrinter().doprint(expression)
+
+
+def traced_expressions(number: Any) -> tuple[Any, Any]:
+    """A symbolic number's expression now, and before torch replaced any symbol in it."""
+    return number.node.expr, number.node._expr
+
+
+def lower_bound(number: Any, expression: Any) -> int | None:
+    """Of `expression`, by the guards that `number` was traced under."""
+    low = number.node.shape_env.bound_sympy(expression).lower
+    return int(low) if low.is_Integer else None
+
+
+def written_arguments(op: OpOverload) -> Iterable[tuple[int, str]]:
+    """The position and name of each argument that `op` changes."""
+    for position, argument in enumerate(op._schema.arguments):
+        if argument.alias_info is not None and argument.alias_info.is_write:
+            yield position, argument.name
+
+
+def returns_alias(op: OpOverload) -> bool:
+    return any(result.alias_info is not None for result in op._schema.returns)
+
+
+def is_composite(op: OpOverload) -> bool:
+    return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)

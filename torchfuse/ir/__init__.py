@@ -1,0 +1,1 @@
+"""The intermediate representation: index expressions, scalar formulas, and a graph of values."""

@@ -1,0 +1,96 @@
+"""Which tensors of an ATen graph share memory, and which of that memory is written."""
+
+from __future__ import annotations
+
+import operator
+from collections import defaultdict
+
+import torch
+from torch import fx
+
+from torchfuse.torch_private import OpOverload, is_composite, returns_alias, written_arguments
+
+aten = torch.ops.aten
+
+_UNDECLARED_VIEWS = (aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes)
+_SCATTERS = "index_put index_copy index_add index_fill scatter scatter_add scatter_reduce".split()
+
+
+def is_view(node: fx.Node) -> bool:
+    op = node.target
+    if not isinstance(op, OpOverload):
+        return False
+    return op.overloadpacket in _UNDECLARED_VIEWS or (op.is_view and not is_composite(op))
+
+
+def is_aten(node: fx.Node) -> bool:
+    return isinstance(node.target, OpOverload) and node.target.namespace in ("aten", "prims")
+
+
+def aliased(node: fx.Node) -> fx.Node | None:
+    """The node whose memory this node's result may share."""
+    op, first = node.target, next(iter(node.args), None)
+    if not isinstance(first, fx.Node):
+        return None
+    if op is operator.getitem:
+        return first if aliased(first) else None
+    return first if isinstance(op, OpOverload) and (is_view(node) or returns_alias(op)) else None
+
+
+def written(node: fx.Node) -> list[fx.Node]:
+    found: list[fx.Node] = []
+    if isinstance(node.target, OpOverload):
+        for position, name in written_arguments(node.target):
+            argument = node.args[position] if position < len(node.args) else node.kwargs.get(name)
+            fx.map_arg(argument, found.append)
+    return found
+
+
+class Aliasing:
+    def __init__(self, graph: fx.Graph) -> None:
+        #: The node that first made each node's memory.
+        self.owner: dict[fx.Node, fx.Node] = {}
+        self.users: dict[fx.Node, list[fx.Node]] = defaultdict(list)
+        self.written: set[fx.Node] = set()
+        #: Owners whose memory is returned, or given to an op that might keep it.
+        self.escaping: set[fx.Node] = set()
+        for node in graph.nodes:
+            source = aliased(node)
+            self.owner[node] = self.owner[source] if source else node
+            self.written.update(self.owner[each] for each in written(node))
+            for owner in {self.owner[each] for each in node.all_input_nodes}:
+                self.users[owner].append(node)
+                if not (is_aten(node) or node.target is operator.getitem):
+                    self.escaping.add(owner)
+
+    def is_private(self, node: fx.Node) -> bool:
+        """Whether only the values in a node's memory matter, and not which memory it is."""
+        return self.owner[node] not in self.escaping and self.owner[node] not in self.written
+
+
+def scatter_in_place(graph: fx.Graph) -> None:
+    """Turn `x.copy_(index_put(x, ...))` into `x.index_put_(...)`, so a cache is not copied whole."""
+    copies = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    if not copies:
+        return
+    aliasing = Aliasing(graph)
+    position = {node: k for k, node in enumerate(graph.nodes)}
+    for copy in copies:
+        target, update = copy.args[:2]
+        if not (is_aten(update) and update.target.overloadpacket.__name__ in _SCATTERS):
+            continue
+        operands: list[fx.Node] = []
+        fx.map_arg((update.args[1:], update.kwargs), operands.append)
+        later = [user for user in aliasing.users[target] if position[user] > position[update]]
+        if (
+            update.args[0] is target
+            and target.op == "placeholder"
+            and all(user is copy or user.op == "output" for user in later)
+            and all(aliasing.owner[each] is not target for each in operands)
+            and aliasing.is_private(update)
+            and str(update.meta["val"].stride()) == str(target.meta["val"].stride())
+        ):
+            name, overload = update.target.__name__.split(".")
+            update.target = getattr(getattr(aten, name + "_"), overload)
+            copy.replace_all_uses_with(update)
+            graph.erase_node(copy)

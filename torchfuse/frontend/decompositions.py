@@ -1,0 +1,90 @@
+"""Ops that are split while AOTAutograd traces, rather than lowered whole by a rule.
+
+Tracing a decomposition costs far more than a rule does, so there are two reasons only: the
+partitioner must see inside the op to save less for backward, or the op is rare and torch's own
+decomposition yields ops that we fuse.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchfuse.ir.dtypes import NAMES, math_dtype
+from torchfuse.torch_private import OpOverload, get_decompositions, written_arguments
+
+aten = torch.ops.aten
+
+BY_TORCH = """
+    nll_loss_forward nll_loss2d_forward binary_cross_entropy_with_logits smooth_l1_loss
+    smooth_l1_loss_backward huber_loss huber_loss_backward soft_margin_loss glu glu_backward
+    logit_backward pixel_shuffle pixel_unshuffle channel_shuffle rot90 _weight_norm_interface
+""".split()
+
+
+def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    """Backward can then work from the input and two numbers a row, and the result is not stored."""
+    if not (x.dim() and x.numel()):
+        return NotImplemented
+    wide = x.contiguous().to(math_dtype(x.dtype))
+    shifted = wide - wide.amax(dim, keepdim=True)
+    result = shifted - shifted.exp().sum(dim, keepdim=True).log()
+    return result if half_to_float else result.to(x.dtype)
+
+
+def _log_softmax_backward(grad: Tensor, y: Tensor, dim: int, input_dtype: torch.dtype) -> Tensor:
+    grad, y = (each.to(math_dtype(each.dtype)) for each in (grad, y))
+    return (grad - y.exp() * grad.sum(dim, keepdim=True)).to(input_dtype).contiguous()
+
+
+def _nll_loss_backward(
+    grad: Tensor,
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: int,
+    ignore_index: int,
+    total_weight: Tensor,
+) -> Tensor:
+    """A comparison with the class, which fuses, where torch's own scatters into zeros."""
+    dim = min(1, x.dim() - 1)
+    counted = target != ignore_index
+    if reduction == 1:
+        grad = grad / total_weight
+    if weight is not None:
+        grad = grad * weight[torch.where(counted, target, 0).long().reshape(-1)].view_as(target)
+    grad = torch.where(counted, -grad, 0)
+    if x.dim() == 1:
+        grad, target = grad.reshape(()), target.reshape(())
+    classes = torch.arange(x.shape[dim], dtype=torch.int32, device=x.device)
+    chosen = classes.view(-1, *[1] * (x.dim() - dim - 1)) == target.int().unsqueeze(dim)
+    return torch.where(chosen, grad.unsqueeze(dim), 0).contiguous()
+
+
+def _where_fusible(decomposition: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(decomposition)
+    def decompose(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if x.dtype in NAMES and x.device.type in ("cpu", "cuda") and x.layout == torch.strided:
+            return decomposition(x, *args, **kwargs)
+        return NotImplemented
+
+    return decompose
+
+
+@cache
+def decompositions() -> dict[OpOverload, Callable[..., Any]]:
+    table = get_decompositions([getattr(aten, name) for name in BY_TORCH]) | {
+        aten._log_softmax.default: _log_softmax,
+        aten._log_softmax_backward_data.default: _log_softmax_backward,
+        aten.nll_loss_backward.default: _nll_loss_backward,
+        aten.nll_loss2d_backward.default: _nll_loss_backward,
+    }
+    return {
+        op: _where_fusible(decomposition)
+        for op, decomposition in table.items()
+        if isinstance(op, OpOverload) and not any(written_arguments(op))
+    }

@@ -1,0 +1,140 @@
+"""Rules for reductions. Variance and argmax take two sweeps over the data, which fuse."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from torchfuse.frontend.lazy import Lazy, Operand, call, lift, positions, where
+from torchfuse.frontend.pointwise import power_by_number
+from torchfuse.frontend.rules import Site, count, dimensions, known, reduced_shape, rule
+from torchfuse.ir.dtypes import math_dtype
+from torchfuse.ir.index import at_most
+from torchfuse.ir.layout import contiguous_strides, offset_at
+
+Dim = int | Sequence[int] | None
+
+
+def _plain(
+    op: str, site: Site, x: Lazy, dim: Dim = None, keepdim: bool = False, dtype: Any = None
+) -> Lazy:
+    x = x.to(site.dtype).widened()
+    return site.reduce(op, x, dimensions(x, dim), keepdim, lambda total: total.to(site.dtype))
+
+
+def _truth(op: str, site: Site, x: Lazy, dim: Dim = None, keepdim: bool = False) -> Lazy:
+    dims = [] if dim is not None and not isinstance(dim, int) and not dim else dimensions(x, dim)
+    return site.reduce(op, x.to(torch.bool), dims, keepdim, lambda found: found.to(site.dtype))
+
+
+rule("sum")(partial(_plain, "sum"))
+rule("prod")(partial(_plain, "prod"))
+rule("amax max.default")(partial(_plain, "max"))
+rule("amin min.default")(partial(_plain, "min"))
+rule("any")(partial(_truth, "or"))
+rule("all")(partial(_truth, "and"))
+rule("count_nonzero")(lambda site, x, dim=None: _plain("sum", site, x.to(torch.bool), dim))
+rule("nansum")(
+    lambda site, x, *args, **kw: _plain("sum", site, where(x.is_nan(), 0, x), *args, **kw)
+)
+
+
+@rule("aminmax")
+def aminmax(site: Site, x: Lazy, dim: Dim = None, keepdim: bool = False) -> list[Lazy]:
+    return [_plain(op, site, x, dim, keepdim) for op in ("min", "max")]
+
+
+@rule("mean")
+def mean(site: Site, x: Lazy, dim: Dim = None, keepdim: bool = False, dtype: Any = None) -> Lazy:
+    dims = dimensions(x, dim)
+    x = x.to(math_dtype(site.dtype))
+    return site.reduce("sum", x, dims, keepdim, lambda sum: (sum / count(x, dims)).to(site.dtype))
+
+
+def _extreme_and_position(
+    op: str, site: Site, x: Lazy, dim: Dim = None, keepdim: bool = False
+) -> tuple[Lazy, Lazy]:
+    """The position is the first that holds the extreme, or the first NaN."""
+    x, dims = x.widened(), dimensions(x, dim)
+    extreme = site.reduce(op, x, dims)
+    found = x.eq(extreme) | x.is_nan() if x.is_float else x.eq(extreme)
+    dtype = torch.int32 if at_most(count(x, dims), (1 << 31) - 1) else torch.int64
+    strides = contiguous_strides([x.shape[each] for each in dims])
+    place = positions(x.shape, lambda i: offset_at([i[each] for each in dims], strides), dtype)
+    candidates = where(found, place, torch.iinfo(dtype).max)
+    first = site.reduce("min", candidates, dims, keepdim, lambda at: at.to(torch.int64))
+    return extreme.reshape(reduced_shape(x.shape, dims, keepdim)), first
+
+
+rule("max.dim")(partial(_extreme_and_position, "max"))
+rule("min.dim")(partial(_extreme_and_position, "min"))
+rule("argmax")(lambda *args, **kwargs: _extreme_and_position("max", *args, **kwargs)[1])
+rule("argmin")(lambda *args, **kwargs: _extreme_and_position("min", *args, **kwargs)[1])
+
+
+def _spread_and_mean(
+    root: bool, site: Site, x: Lazy, dim: Dim = None, correction: Any = None, keepdim: bool = False
+) -> tuple[Lazy, Lazy]:
+    x, dims = x.widened(), dimensions(x, dim)
+    lost = lift(1 if correction is None else correction, x.dtype)
+    freedom = call("maximum", lift(count(x, dims), x.dtype) - lost, 0)
+
+    def finish(squares: Lazy) -> Lazy:
+        return (call("sqrt", squares / freedom) if root else squares / freedom).to(site.dtype)
+
+    centre = site.mean(x, dims)
+    deviation = x - centre
+    spread = site.reduce("sum", deviation * deviation, dims, keepdim, finish)
+    return spread, centre.reshape(spread.shape)
+
+
+rule("var_mean.correction")(partial(_spread_and_mean, False))
+rule("std_mean.correction")(partial(_spread_and_mean, True))
+rule("var.correction")(lambda *args, **kwargs: _spread_and_mean(False, *args, **kwargs)[0])
+rule("std.correction")(lambda *args, **kwargs: _spread_and_mean(True, *args, **kwargs)[0])
+
+
+@rule("logsumexp")
+def logsumexp(site: Site, x: Lazy, dim: Dim, keepdim: bool = False) -> Lazy:
+    x, dims = x.to(math_dtype(site.dtype)), dimensions(x, dim)
+    shift = site.reduce("max", x, dims, then=lambda top: where(abs(top).eq(math.inf), 0, top))
+    log = site.reduce("sum", call("exp", x - shift), dims, then=partial(call, "log"))
+    return (log + shift).reshape(site.shape)
+
+
+@rule("linalg_vector_norm")
+def vector_norm(
+    site: Site, x: Lazy, order: Any = 2, dim: Dim = None, keepdim: bool = False, dtype: Any = None
+) -> Lazy:
+    x, dims, order = x.to(math_dtype(site.dtype)), dimensions(x, dim), known(order, "order")
+    if order == 0:
+        return _plain("sum", site, x.ne(0), dim, keepdim)
+    if math.isinf(order) or count(x, dims) == 1:
+        return _plain("max" if order > 0 else "min", site, abs(x), dim, keepdim)
+    powers = x * x if order == 2 else power_by_number(abs(x), lift(order, x.dtype))
+    root = lift(1 / order, x.dtype)
+    return site.reduce("sum", powers, dims, keepdim, lambda sum: power_by_number(sum, root))
+
+
+rule("norm.Scalar")(vector_norm)
+
+_NONE, _MEAN = 0, 1
+
+
+@rule("mse_loss")
+def mse_loss(site: Site, x: Lazy, target: Lazy, reduction: int = _MEAN) -> Lazy:
+    error = x.to(math_dtype(site.dtype)) - target.to(math_dtype(site.dtype))
+    if reduction == _NONE:
+        return error * error
+    return (mean if reduction == _MEAN else partial(_plain, "sum"))(site, error * error)
+
+
+@rule("mse_loss_backward")
+def mse_loss_backward(site: Site, grad: Lazy, x: Lazy, target: Lazy, reduction: int) -> Lazy:
+    grad, x, target = (each.to(math_dtype(site.dtype)) for each in (grad, x, target))
+    terms: Operand = count(x, range(x.rank)) if reduction == _MEAN else 1
+    return 2 / lift(terms, x.dtype) * (x - target) * grad

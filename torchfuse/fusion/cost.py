@@ -1,0 +1,62 @@
+"""Recompute or store? Both are priced in bytes of memory traffic."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from torchfuse.fusion.pattern import Pattern
+from torchfuse.ir.index import Clamp, hint
+from torchfuse.ir.layout import volume
+from torchfuse.ir.scalar import Load
+from torchfuse.ir.term import axes_of, find
+
+#: One more kernel: a launch and an allocation.
+LAUNCH_BYTES = 64 * 1024
+#: One vector instruction, for one element.
+INSTRUCTION_BYTES = 0.5
+#: Instructions per point that hide behind a kernel's loads and stores.
+FREE_INSTRUCTIONS = 12
+#: A value that is the same along the fastest axis is computed once for about this many points.
+_HOISTED_RUN = 16
+
+
+def math_cost(pattern: Pattern) -> float:
+    return sum(member.cost for member in pattern.members.values()) + pattern.redundancy
+
+
+def bytes_read(loads: Iterable[Load]) -> int:
+    return sum(hint(volume(load.axes)) * load.dtype.itemsize for load in loads)
+
+
+def repeated_work(producer: Pattern, consumer: Pattern) -> float:
+    """Instructions per point of `consumer` beyond computing each element of `producer` once."""
+    evaluations = 0.0
+    for load in consumer.operands[producer.name]:
+        if load.axes >= set(consumer.axes):
+            # A piece of a cat is evaluated only where it is chosen, once the nest is split.
+            is_piece = consumer.points > producer.points and find(Clamp, [load.offset])
+            evaluations += producer.points if is_piece else consumer.points
+        else:
+            run = 1
+            for each in reversed(consumer.memory_order):
+                if each in axes_of(load.offset):
+                    break
+                run *= hint(each.extent)
+            evaluations += consumer.points / max(1, min(run, _HOISTED_RUN))
+    excess = evaluations - producer.points
+    return math_cost(producer) * excess / consumer.points if excess > 0 < consumer.points else 0
+
+
+def sinking_pays(producer: Pattern, consumer: Pattern, repeated: float) -> bool:
+    exposed = min(repeated, consumer.redundancy + repeated - FREE_INSTRUCTIONS)
+    stored = producer.members[producer.name].bytes_hint
+    return exposed * consumer.points * INSTRUCTION_BYTES <= 2 * stored + LAUNCH_BYTES
+
+
+def recomputing_pays(formula: Pattern, consumers: int, saves_a_kernel: bool) -> bool:
+    """`formula` is a Trivial that makes a stored value from the operands of its kernel."""
+    stored = formula.members[formula.name].bytes_hint
+    exposed = max(0, math_cost(formula) - FREE_INSTRUCTIONS / 2)
+    once = bytes_read(formula.reads) + exposed * formula.points * INSTRUCTION_BYTES
+    storing = (consumers + 1) * stored + (once + LAUNCH_BYTES if saves_a_kernel else 0)
+    return consumers * once < storing

@@ -1,0 +1,156 @@
+"""A pattern: values that share one loop nest, and where in that nest each is made and read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from enum import Enum
+from functools import cached_property
+
+import torch
+
+from torchfuse.ir.graph import Computed
+from torchfuse.ir.index import Axis, Index, hint
+from torchfuse.ir.layout import by_stride, volume
+from torchfuse.ir.scalar import Load
+from torchfuse.ir.term import Rewriter, axes_of
+
+
+class Kind(str, Enum):
+    """What a pattern's last real merge made. An op with no pattern is a `Call`."""
+
+    TRIVIAL = "trivial"
+    REDUCE = "reduce"
+    REDUCE_TREE = "reduce_tree"
+    REDUCE_TREE_PLUS_TRIVIAL = "reduce_tree_plus_trivial"
+    ANCHOR = "anchor"
+    HORIZONTAL = "horizontal"
+
+
+@dataclass(frozen=True)
+class Step:
+    """One entry of the tracker's log. The log is in postfix order: see `tracker.replay`."""
+
+    action: str
+    #: The values that name the patterns it acts on.
+    subjects: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return f"{self.action} {', '.join(self.subjects)}"
+
+
+@dataclass(frozen=True)
+class Home:
+    """The loop axis mapping of a value that the nest makes once per element, and so can store."""
+
+    value: Computed
+    #: For each of `value.axes`, in the pattern's axes.
+    index: tuple[Index, ...]
+    offset: Index
+
+    def moved(self, move: Rewriter) -> Home:
+        return Home(self.value, tuple(map(move, self.index)), move(self.offset))
+
+    @cached_property
+    def reduced(self) -> frozenset[Axis]:
+        reduction = self.value.reduction
+        return axes_of(*self.index[-len(reduction.over) :]) if reduction else frozenset()
+
+    @cached_property
+    def kept(self) -> frozenset[Axis]:
+        return axes_of(self.offset)
+
+
+@dataclass(frozen=True, eq=False)
+class Pattern:
+    kind: Kind
+    name: str
+    axes: tuple[Axis, ...]
+    #: Every value computed here. Those without a home are inlined where they are read.
+    members: Mapping[str, Computed]
+    homes: Mapping[str, Home]
+    #: Of values made elsewhere.
+    reads: tuple[Load, ...]
+    #: Formulas inlined, counting one for each index that a member is needed at.
+    size: int
+    #: Vector instructions per point of the nest that repeat work.
+    redundancy: float
+    steps: tuple[Step, ...]
+
+    @classmethod
+    def of(cls, value: Computed) -> Pattern:
+        return cls(
+            kind=Kind.REDUCE if value.reduction else Kind.TRIVIAL,
+            name=value.name,
+            axes=value.axes,
+            members={value.name: value},
+            homes={value.name: Home(value, value.axes, value.offset)},
+            reads=tuple(value.loads),
+            size=1,
+            redundancy=0,
+            steps=(Step("init", (value.name,)),),
+        )
+
+    def moved(self, move: Rewriter, axes: Iterable[Axis]) -> Pattern:
+        if move.is_identity:
+            return self
+        homes = {name: home.moved(move) for name, home in self.homes.items()}
+        return replace(self, axes=tuple(axes), homes=homes, reads=tuple(map(move, self.reads)))
+
+    @property
+    def device(self) -> torch.device:
+        return next(iter(self.members.values())).device
+
+    @cached_property
+    def operands(self) -> dict[str, list[Load]]:
+        found: dict[str, list[Load]] = {}
+        for load in self.reads:
+            found.setdefault(load.buffer, []).append(load)
+        return found
+
+    @cached_property
+    def reduced_sets(self) -> list[frozenset[Axis]]:
+        """None for a loop, one for rows or columns, and two complementary ones for both."""
+        return list(dict.fromkeys(home.reduced for home in self.homes.values() if home.reduced))
+
+    @cached_property
+    def points(self) -> int:
+        return hint(volume(self.axes))
+
+    @cached_property
+    def memory_order(self) -> list[Axis]:
+        stores = [(home.offset, home.value.dtype.itemsize) for home in self.homes.values()]
+        loads = [(load.offset, load.dtype.itemsize) for load in self.reads]
+        return by_stride(self.axes, stores + loads)
+
+    @cached_property
+    def row_axes(self) -> frozenset[Axis]:
+        """The reduced axes; where rows and columns are both reduced, those along the rows."""
+        sets = self.reduced_sets
+        if len(sets) < 2:
+            return sets[0] if sets else frozenset()
+        return next(axes for axes in sets if self.memory_order[-1] in axes)
+
+    def needed_for(self, names: Iterable[str]) -> dict[str, Computed]:
+        """The members that `names` are computed from, themselves included."""
+        found: dict[str, Computed] = {}
+        stack = list(names)
+        while stack:
+            name = stack.pop()
+            if name in self.members and name not in found:
+                found[name] = self.members[name]
+                stack += found[name].reads
+        return found
+
+    def without(self, name: str) -> Pattern:
+        """For when nothing reads the value `name` from here any more."""
+        homes = {other: home for other, home in self.homes.items() if other != name}
+        members = self.needed_for(homes)
+        used = {operand for member in members.values() for operand in member.reads}
+        return replace(
+            self,
+            members=members,
+            homes=homes,
+            reads=tuple(load for load in self.reads if load.buffer in used),
+            steps=(*self.steps, Step("drop", (name,))),
+        )

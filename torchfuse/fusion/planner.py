@@ -1,0 +1,235 @@
+"""Applies the merge rules to a graph, in order and to a fixed point."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Callable
+from functools import partial
+from itertools import accumulate
+
+from torchfuse.fusion import cost, rules
+from torchfuse.fusion.dependencies import Unit, contraction, in_order
+from torchfuse.fusion.pattern import Kind, Pattern
+from torchfuse.fusion.plan import FusionPlan, Partition, Refused
+from torchfuse.fusion.refusal import Refusal
+from torchfuse.fusion.state import Units
+from torchfuse.ir.graph import Call, Computed, Graph
+from torchfuse.options import Options
+
+#: How many earlier kernels a kernel is offered to, in horizontal fusion.
+_CANDIDATES = 4
+#: Siblings with more calls between them stay apart: merging keeps a result alive meanwhile.
+_MAX_CALLS_BETWEEN_SIBLINGS = 8
+#: A loop this small costs less than its launch does.
+_SMALL_LOOP_POINTS = 1 << 16
+#: CUDA passes at most 4096 bytes of arguments, at 8 each; the rest is left for sizes.
+_MAX_ARGUMENTS = 448
+_MAX_LOOPS = 96
+_MAX_RECOMPUTED_VALUES = 16
+
+Merge = Callable[[Pattern, Pattern], "Pattern | Refusal"]
+
+
+def plan(graph: Graph, options: Options) -> FusionPlan:
+    planner = _Planner(graph, options)
+    planner.merge_along_edges()
+    while planner.recompute() | planner.merge_siblings():
+        planner.merge_along_edges()
+    planner.pack_small_loops()
+    return planner.finish()
+
+
+def _data_free(graph: Graph) -> set[str]:
+    """Constants, ranges and masks that are cheaper to compute anywhere than to load."""
+    costs: dict[str, int] = {}
+    for node in graph.nodes:
+        if isinstance(node, Computed) and not node.reduction and not node.overwrites:
+            total = node.cost + sum(costs.get(name, 1 << 20) for name in node.reads)
+            if total <= cost.FREE_INSTRUCTIONS:
+                costs[node.name] = total
+    return set(costs) - {value.overwrites for value in graph.values.values()}
+
+
+class _Planner:
+    def __init__(self, graph: Graph, options: Options) -> None:
+        self.graph = graph
+        self.options = options
+        self.units = Units(graph)
+        self.data_free = _data_free(graph)
+        self.sink = partial(rules.sink, values=graph.values)
+        #: Patterns never change, so a refusal stands until one of the two merges with another.
+        self.refused: dict[tuple[Pattern, Pattern, str], Refusal] = {}
+
+    def merge_along_edges(self) -> None:
+        joins = (Kind.REDUCE_TREE, Kind.REDUCE_TREE_PLUS_TRIVIAL, Kind.ANCHOR)
+        while True:
+            changed = self._sink_trivials()
+            for kind in joins:
+                changed |= self._join_neighbours(kind)
+            if not changed:
+                return
+
+    def _sink_trivials(self) -> bool:
+        changed = False
+        for unit in reversed(self.units.ordered_kernels()):
+            name, readers = unit.pattern.name, self.units.readers[unit.pattern.name]
+            if unit.pattern.kind is not Kind.TRIVIAL or not readers:
+                continue
+            if len(readers) == 1 and name not in self.graph.required:
+                changed |= self._try("sink", self.sink, unit, next(iter(readers)))
+            elif name in self.data_free and self.data_free.issuperset(unit.pattern.operands):
+                changed |= self._inline_everywhere(unit, unit.pattern)
+        return changed
+
+    def _join_neighbours(self, kind: Kind) -> bool:
+        changed = False
+        merge = partial(rules.join, kind, values=self.graph.values)
+        for consumer in self.units.ordered_kernels():
+            for name in list(consumer.pattern.operands) if consumer.patterns else ():
+                producer = self.units.maker.get(name)
+                if (
+                    producer not in (None, consumer)
+                    and producer.patterns
+                    and rules.merged_kind(producer.pattern, consumer.pattern) is kind
+                ):
+                    changed |= self._try("join", merge, producer, consumer)
+        return changed
+
+    def _forbidden(self, first: Pattern, second: Pattern) -> Refusal | None:
+        if not self.options.fuse_reductions and (first.reduced_sets or second.reduced_sets):
+            return Refusal.REDUCTIONS_NOT_FUSED
+        return Refusal.DEVICES_DIFFER if first.device != second.device else None
+
+    def _try(self, attempt: str, merge: Merge, first: Unit, second: Unit) -> bool:
+        key = first.pattern, second.pattern, attempt
+        if key in self.refused:
+            return False
+        move = self._forbidden(first.pattern, second.pattern) or contraction(first, second)
+        merged = move if isinstance(move, Refusal) else merge(first.pattern, second.pattern)
+        if isinstance(merged, Refusal):
+            self.refused[key] = merged
+            return False
+        assert not isinstance(move, Refusal)
+        self.units.merge(move, merged)
+        return True
+
+    def recompute(self) -> bool:
+        """Let the readers of a stored value compute it themselves, where that moves less."""
+        changed = False
+        for unit in self.units.ordered_kernels():
+            for name in list(unit.pattern.homes) if unit.patterns else ():
+                readers = self.units.readers[name]
+                if name in self.graph.required or not readers:
+                    continue
+                formula = self._formula(unit.pattern, name)
+                alone = sum(map(self.units.is_stored, unit.pattern.homes)) == 1
+                if formula and cost.recomputing_pays(formula, len(readers), alone):
+                    changed |= self._inline_everywhere(unit, formula)
+        return changed
+
+    def _formula(self, pattern: Pattern, name: str) -> Pattern | None:
+        """A Trivial that makes `name` from the operands of `pattern`, if there is a short one."""
+        needed = pattern.needed_for([name]).values()
+        if len(needed) > _MAX_RECOMPUTED_VALUES or any(value.reduction for value in needed):
+            return None
+        last, *others = sorted(needed, key=lambda value: -self.graph.position[value.name])
+        formula = Pattern.of(last)
+        for value in others:
+            if value.name not in formula.operands:
+                continue
+            merged = self.sink(Pattern.of(value), formula)
+            if isinstance(merged, Refusal) or value.overwrites:
+                return None
+            formula = merged
+        in_memory = all(
+            operand not in self.units.maker or self.units.maker[operand].patterns != [pattern]
+            for operand in formula.operands
+        )
+        return formula if in_memory and not self.units.touches_written_memory(formula) else None
+
+    def _inline_everywhere(self, source: Unit, formula: Pattern) -> bool:
+        """Into all the readers or none, so that a value is never both loaded and computed."""
+        merges = []
+        for reader in in_order(self.units.readers[formula.name]):
+            merged = self._forbidden(formula, reader.pattern) or self.sink(formula, reader.pattern)
+            if isinstance(merged, Refusal):
+                return False
+            merges.append((reader, merged))
+        for reader, merged in merges:
+            self.units.inline(source, reader, merged)
+        if not any(map(self.units.is_stored, source.pattern.homes)):
+            self.units.remove(source)
+        elif formula.name not in self.graph.required:
+            self.units.assign(source, source.pattern.without(formula.name))
+        return True
+
+    def merge_siblings(self) -> bool:
+        """Join kernels that sweep the same data, so that it is read once."""
+        changed = False
+        merge = partial(rules.join, Kind.HORIZONTAL, values=self.graph.values)
+        call_ranks = {unit.rank for unit in self.units.calls}
+        calls_before = list(accumulate(k in call_ranks for k in range(len(self.graph.nodes))))
+        sweepers: dict[str, deque[Unit]] = defaultdict(lambda: deque(maxlen=_CANDIDATES))
+        for unit in self.units.ordered_kernels():
+            pattern = unit.pattern
+            swept = [load.buffer for load in pattern.reads if load.axes >= set(pattern.axes)]
+            for other in in_order({other for name in swept for other in sweepers[name]}):
+                if (
+                    other.patterns
+                    and other.rank < unit.rank
+                    and other not in unit.earlier
+                    and other.pattern.points == unit.pattern.points
+                    and calls_before[unit.rank] - calls_before[other.rank]
+                    <= _MAX_CALLS_BETWEEN_SIBLINGS
+                ):
+                    changed |= self._try("siblings", merge, other, unit)
+            for name in dict.fromkeys(swept):
+                sweepers[name].append(unit)
+        return changed
+
+    def pack_small_loops(self) -> None:
+        """Independent loops share a launch if they are small, or update tensors in place."""
+        packs: deque[Unit] = deque(maxlen=_CANDIDATES)
+        for unit in self.units.ordered_kernels():
+            pattern = unit.pattern
+            in_place = any(home.value.overwrites for home in pattern.homes.values())
+            batched = "_foreach_" in str(self.graph.values[pattern.name].origin.target)
+            small = pattern.points <= _SMALL_LOOP_POINTS
+            if not (batched or (not pattern.reduced_sets and (small or in_place))):
+                continue
+            for pack in packs:
+                if self._add_to_pack(pack, unit):
+                    packs.remove(pack)
+                    break
+            packs.append(unit)
+
+    def _add_to_pack(self, pack: Unit, unit: Unit) -> bool:
+        patterns = pack.patterns + unit.patterns
+        arguments = sum(len(each.operands) + len(each.homes) for each in patterns)
+        if arguments > _MAX_ARGUMENTS or len(patterns) > _MAX_LOOPS:
+            return False
+        if pack in unit.earlier or pack.rank > unit.rank:
+            return False
+        move = self._forbidden(pack.pattern, unit.pattern) or contraction(pack, unit)
+        if not isinstance(move, Refusal):
+            self.units.merge(move, *patterns)
+        return not isinstance(move, Refusal)
+
+    def finish(self) -> FusionPlan:
+        units: list[Partition | Call] = []
+        for unit in in_order([*self.units.kernels, *self.units.calls]):
+            stored = [name for each in unit.patterns for name in each.homes]
+            stored = sorted(filter(self.units.is_stored, stored), key=self.graph.position.__getitem__)
+            if unit.call or stored:
+                units.append(unit.call or Partition(tuple(unit.patterns), tuple(stored)))
+        final = {pattern: unit for unit in self.units.kernels for pattern in unit.patterns}
+        refusals: dict[tuple[Pattern, Pattern], Refused] = {}
+        for (first, second, _), reason in self.refused.items():
+            if first in final and final.get(second, final[first]) is not final[first]:
+                refusals.setdefault((first, second), self._refused(first, second, reason))
+        return FusionPlan(self.graph, units, list(refusals.values()))
+
+    def _refused(self, first: Pattern, second: Pattern, reason: Refusal) -> Refused:
+        passed = next((name for name in first.homes if name in second.operands), first.name)
+        reader = next((v.name for v in second.members.values() if passed in v.reads), second.name)
+        return Refused(self.graph.computed(passed), self.graph.computed(reader), reason)

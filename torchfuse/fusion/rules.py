@@ -1,0 +1,140 @@
+"""The merge table: the only ways that two patterns become one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from torchfuse.fusion import cost
+from torchfuse.fusion.alignment import align
+from torchfuse.fusion.pattern import Kind, Pattern, Step
+from torchfuse.fusion.refusal import Refusal
+from torchfuse.ir.graph import Value
+from torchfuse.ir.scalar import Load
+
+#: These bound a kernel's registers and its compile time.
+MAX_OPS = 192
+MAX_TENSORS = 48
+
+Values = Mapping[str, Value]
+
+
+def merged_kind(producer: Pattern, consumer: Pattern) -> Kind:
+    """What joining makes. A Reduce is a tree of one, and any pattern can be lifted to an Anchor."""
+    match producer.kind, consumer.kind:
+        case Kind.REDUCE | Kind.REDUCE_TREE, Kind.REDUCE | Kind.REDUCE_TREE:
+            return Kind.REDUCE_TREE
+        case Kind.REDUCE | Kind.REDUCE_TREE, Kind.TRIVIAL:
+            return Kind.REDUCE_TREE_PLUS_TRIVIAL
+    return Kind.ANCHOR
+
+
+def sink(producer: Pattern, consumer: Pattern, values: Values) -> Pattern | Refusal:
+    """Inline a Trivial wherever `consumer` reads it, at any index."""
+    value, uses = producer.members[producer.name], consumer.operands[producer.name]
+    repeated = cost.repeated_work(producer, consumer)
+    size = consumer.size + producer.size * len(uses)
+    if size > MAX_OPS:
+        return Refusal.TOO_MANY_OPS
+    if not cost.sinking_pays(producer, consumer, repeated):
+        return Refusal.STORING_IS_CHEAPER
+    reads = [load for load in consumer.reads if load.buffer != producer.name]
+    for use in uses:
+        reads += map(value.at(use.offset), producer.reads)
+    merged = replace(
+        consumer,
+        members={**producer.members, **consumer.members},
+        reads=tuple(dict.fromkeys(reads)),
+        size=size,
+        redundancy=consumer.redundancy + repeated,
+        steps=_logged("sink", producer, consumer),
+    )
+    return _fault(merged, values) or merged
+
+
+def join(kind: Kind, first: Pattern, second: Pattern, values: Values) -> Pattern | Refusal:
+    """Put two patterns in one nest, where each keeps its homes."""
+    if first.size + second.size > MAX_OPS:
+        return Refusal.TOO_MANY_OPS
+    if len(first.homes) + len(second.homes) > MAX_TENSORS:
+        return Refusal.TOO_MANY_ARGUMENTS
+    guest, host = sorted((first, second), key=lambda each: (each.points, len(each.reduced_sets)))
+    alignment = align(host, guest)
+    if isinstance(alignment, Refusal):
+        both_reduce = host.reduced_sets and guest.reduced_sets
+        return Refusal.REDUCED_AXES_DIFFER if both_reduce else alignment
+    host = host.moved(alignment.host, alignment.axes)
+    guest = guest.moved(alignment.guest, alignment.axes)
+    homes = {**guest.homes, **host.homes}
+    reads = (load for load in host.reads + guest.reads if load.buffer not in homes)
+    merged = Pattern(
+        kind=kind,
+        name=second.name,
+        axes=alignment.axes,
+        members={**first.members, **second.members},
+        homes=homes,
+        reads=tuple(dict.fromkeys(reads)),
+        size=first.size + second.size,
+        redundancy=first.redundancy + second.redundancy,
+        steps=_logged(kind.value, first, second),
+    )
+    return _misplaced(merged) or _fault(merged, values) or merged
+
+
+def _logged(action: str, first: Pattern, second: Pattern) -> tuple[Step, ...]:
+    return (*first.steps, *second.steps, Step(action, (first.name, second.name)))
+
+
+def _misplaced(pattern: Pattern) -> Refusal | None:
+    """Is there a home that no schedule has a place for?"""
+    everything, sets = frozenset(pattern.axes), pattern.reduced_sets
+    if len(sets) > 2 or (len(sets) == 2 and sets[0] != everything - sets[1]):
+        return Refusal.REDUCED_AXES_DIFFER
+    levels = [everything, *(everything - axes for axes in sets)]
+    for home in pattern.homes.values():
+        if home.reduced and home.kept != everything - home.reduced:
+            return Refusal.REDUCED_AXES_DIFFER
+        # A value with some of the reduced axes is stored more than once, which is harmless.
+        in_between = len(sets) == 1 and home.kept > levels[1] and not home.value.overwrites
+        if home.kept not in levels and not in_between:
+            return Refusal.BROADCAST_ALONG_OTHER_AXIS
+    return None
+
+
+def _fault(pattern: Pattern, values: Values) -> Refusal | None:
+    if len(pattern.operands) + len(pattern.homes) > MAX_TENSORS:
+        return Refusal.TOO_MANY_ARGUMENTS
+    if any(name in pattern.members for name in pattern.operands):
+        return Refusal.READ_AT_OTHER_INDEX
+    if _overwrites_operand(pattern, values):
+        return Refusal.OVERWRITES_OPERAND
+    if len(pattern.reduced_sets) == 2 and _waits_for_a_column(pattern):
+        return Refusal.COLUMN_RESULT_NEEDED
+    return None
+
+
+def _overwrites_operand(pattern: Pattern, values: Values) -> bool:
+    """In place is safe only if that memory is read at the store's own element and no other."""
+    writes = [home for home in pattern.homes.values() if home.value.overwrites]
+    safe = {
+        home.value.memory: Load(home.value.overwrites or "", home.offset, home.value.dtype)
+        for home in writes
+    }
+    return len(safe) < len(writes) or (
+        bool(safe)
+        and any(safe.get(values[load.buffer].memory, load) is not load for load in pattern.reads)
+    )
+
+
+def _waits_for_a_column(pattern: Pattern) -> bool:
+    """In one pass over rows and columns, a column's result exists only after the last row."""
+    rows = pattern.row_axes
+    homes = pattern.homes.items()
+    columns = {name for name, home in homes if home.reduced and home.reduced != rows}
+    during = [
+        operand
+        for _, home in homes
+        if home.reduced or home.kept != rows
+        for operand in home.value.reads
+    ]
+    return not columns.isdisjoint(pattern.needed_for(during))
