@@ -1,7 +1,7 @@
 """Worst errors of the CPU math header against a wider type, as a Markdown table.
 
-    python benchmarks/accuracy.py              # every float32, about a minute per function
-    python benchmarks/accuracy.py --step 101   # every 101st
+python benchmarks/accuracy.py            # every 61st float32: a few minutes
+python benchmarks/accuracy.py --step 1   # all of them: an hour or two
 """
 
 from __future__ import annotations
@@ -121,7 +121,7 @@ def worst_error_of_float64_exp(library: ctypes.CDLL, samples: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Sweep the CPU math header for its worst errors.")
-    parser.add_argument("--step", type=int, default=1, help="take every STEP-th float32")
+    parser.add_argument("--step", type=int, default=61, help="take every STEP-th float32")
     step = parser.parse_args().step
     targets = runnable_targets()
     with tempfile.TemporaryDirectory() as folder:

@@ -152,7 +152,7 @@ void divisors(int* status, i64* b, i64 count) {
   store(b, check_divisor(load<N>(b), status[0], count));
   b[0] = check_divisor(b[0], status[1]);
 }
-void index_within(int* status, i64* index, i64 size) { *index = check_index(*index, size, *status); }
+void index_within(int* status, i64* i, i64 size) { *i = check_index(*i, size, *status); }
 """
 TILE_TYPES = ("u8", "bf16", "f32", "i64")
 

@@ -71,17 +71,17 @@ TF_INLINE f32 abs(f32 a) { return __builtin_fabsf(a); }
 TF_INLINE f64 abs(f64 a) { return __builtin_fabs(a); }
 
 // Exactly rounded functions that AVX has an instruction for.
-#define TF_EXACT(name, libm, instruction, mode)                                      \
-  TF_INLINE f32 name(f32 a) { return __builtin_##libm##f(a); }                       \
-  TF_INLINE f64 name(f64 a) { return __builtin_##libm(a); }                          \
-  TF_UNARY(name) {                                                                   \
-    Vec<T, N> result;                                                                \
-    if constexpr (!fills_avx_register(sizeof a))                                     \
-      result = per_lane<T, N>([&](int lane) { return name(a[lane]); });              \
-    else if constexpr (sizeof(T) == 4)                                               \
+#define TF_EXACT(name, libm, instruction, mode)                                         \
+  TF_INLINE f32 name(f32 a) { return __builtin_##libm##f(a); }                          \
+  TF_INLINE f64 name(f64 a) { return __builtin_##libm(a); }                             \
+  TF_UNARY(name) {                                                                      \
+    Vec<T, N> result;                                                                   \
+    if constexpr (!fills_avx_register(sizeof a))                                        \
+      result = per_lane<T, N>([&](int lane) { return name(a[lane]); });                 \
+    else if constexpr (sizeof(T) == 4)                                                  \
       TF_AVX(instruction "ps " mode "%1, %0" : "=v"(result.raw) : TF_SOURCE(a.raw));    \
     else TF_AVX(instruction "pd " mode "%1, %0" : "=v"(result.raw) : TF_SOURCE(a.raw)); \
-    return result;                                                                   \
+    return result;                                                                      \
   }
 #if TF_AVX_BYTES == 64
 #define TF_ROUND "vrndscale"
@@ -133,7 +133,7 @@ template <int Sign, int Bias, class F> TF_INLINE Exponential<F> split_exp(F x, f
           n, rounded};
 }
 
-// Scales for n in [-159, 159] with a single rounding; `negative` is below zero where n is.
+// significand * 2^n for |n| <= 159, rounded once. Bias is 2 * 127, and `negative` has n's sign.
 template <class U, class F, class I> TF_INLINE F assemble(Exponential<F> e, I negative) {
   if constexpr (TF_AVX_BYTES == 64 && fills_avx_register(sizeof(F))) {
     F scaled;
@@ -185,8 +185,8 @@ TF_VECTOR_OR_LIBM(cosh) {
 }
 TF_VECTOR_OR_LIBM(sinh) {
   const F x = abs(a).raw, square = x * x, half = half_exp<U>(x);
-  const F near_zero = mad(x * square, polynomial(square, 0.16666718f, 0.008330223f, 0.00020376634f), x);
-  return {flip_sign(x < 1 ? near_zero : half - 0.25f / half, a.raw)};
+  const F p = polynomial(square, 0.16666718f, 0.008330223f, 0.00020376634f);
+  return {flip_sign(x < 1 ? mad(x * square, p, x) : half - 0.25f / half, a.raw)};
 }
 
 // With x = n ln(2) / 2 + r and c = r coth(r), exp(2x) is 2^n (c + r) / (c - r).
@@ -254,7 +254,8 @@ template <int Quarters, int N> TF_INLINE Vec<f32, N> sine(Vec<f32, N> a) {
   const Mask<N> usual{abs(a).raw < 0x1p17f};
   if (__builtin_expect(!any_lane(bit_not(usual)), true)) return result;
   return lane_by_lane<f32, N>([=](int lane) {
-    return usual[lane] ? result[lane] : Quarters ? __builtin_cosf(a[lane]) : __builtin_sinf(a[lane]);
+    if (usual[lane]) return result[lane];
+    return Quarters ? __builtin_cosf(a[lane]) : __builtin_sinf(a[lane]);
   });
 }
 TF_VECTOR_OR_LIBM(sin) { return sine<0>(a); }

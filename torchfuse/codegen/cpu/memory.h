@@ -40,11 +40,11 @@ template <int Size, int N> TF_INLINE Packed<Size * N> load_first(const void* fro
   const u64 bytes = Size * count;
   Packed<full> packed;
   if constexpr (TF_AVX_BYTES == 64 && full <= 64)
-    TF_AVX("vmovdqu8 %1, %0%{%2%}%{z%}"
-        : "=v"(packed) : "m"(*(const Span<sizeof packed>*)p), "Yk"((1ull << bytes) - 1));
+    TF_AVX("vmovdqu8 %1, %0%{%2%}%{z%}" : "=v"(packed)
+           : "m"(*(const Span<sizeof packed>*)p), "Yk"((1ull << bytes) - 1));
   else if constexpr (Size >= 4 && fills_avx_register(full))
-    TF_AVX("vpmaskmovd %1, %2, %0"
-        : "=x"(packed) : "m"(*(const Span<full>*)p), "x"(iota<i32, full / 4>().raw < i32(bytes / 4)));
+    TF_AVX("vpmaskmovd %1, %2, %0" : "=x"(packed)
+           : "m"(*(const Span<full>*)p), "x"(iota<i32, full / 4>().raw < i32(bytes / 4)));
   else if constexpr (full > 16) packed = load_raw<Packed<full>>(p, bytes);
   else {
     const u64 rest = load_word<8>(p + (bytes & 8), bytes);
@@ -58,15 +58,16 @@ template <class P> TF_INLINE void store_first(void* to, P packed, u64 bytes) {
   constexpr int half = sizeof(P) / 2;
   char* p = (char*)to;
   if constexpr (TF_AVX_BYTES == 64 && sizeof(P) <= 64)
-    TF_AVX("vmovdqu8 %1, %0%{%2%}"
-        : "+m"(*(Span<sizeof(P)>*)p) : "v"(packed), "Yk"((1ull << bytes) - 1));
+    TF_AVX("vmovdqu8 %1, %0%{%2%}" : "+m"(*(Span<sizeof(P)>*)p)
+           : "v"(packed), "Yk"((1ull << bytes) - 1));
   else if constexpr (half == 8) {
     u64 rest = packed[0];
     if (bytes & 8) __builtin_memcpy(p, &rest, 8), p += 8, rest = packed[1];
     store_word<8>(p, rest, bytes);
   } else {
-    auto rest = part<Packed<half>>(packed, 0);
-    if (bytes & half) __builtin_memcpy(p, &rest, half), p += half, rest = part<Packed<half>>(packed, 1);
+    using Half = Packed<half>;
+    Half rest = part<Half>(packed, 0);
+    if (bytes & half) __builtin_memcpy(p, &rest, half), p += half, rest = part<Half>(packed, 1);
     store_first(p, rest, bytes);
   }
 }
@@ -134,7 +135,8 @@ template <int N> TF_INLINE Packed<2 * N> to_f16(Vec<f32, N> x) {
   using F = Raw<f32, N>;
   using U = Raw<u32, N>;
   Packed<2 * N> packed;
-  if constexpr (fills_avx_register(4 * N)) TF_AVX("vcvtps2ph $0, %1, %0" : "=v"(packed) : "v"(x.raw));
+  if constexpr (fills_avx_register(4 * N))
+    TF_AVX("vcvtps2ph $0, %1, %0" : "=v"(packed) : "v"(x.raw));
   else if constexpr (is_neon && N == 4) TF_NEON("fcvtn %0.4h, %1.4s" : "=w"(packed) : "w"(x.raw));
   else {
     // Adding a number whose last place is that of the result leaves the rounded significand there.
@@ -218,7 +220,8 @@ template <class S> TF_INLINE void write(S* p, Value<S> value) {
   __builtin_memcpy(p, &stored, sizeof stored);
 }
 
-template <int N, class S, class F> TF_INLINE Vec<Value<S>, N> gather(const S* p, i64 count, F offset) {
+template <int N, class S, class F>
+TF_INLINE Vec<Value<S>, N> gather(const S* p, i64 count, F offset) {
   if constexpr (is_same<S, Value<S>>)
     return per_lane<S, N>([&](int lane) { return lane < count ? read(p + offset(lane)) : S(); });
   else {  // Collect the bits, to convert all lanes at once.
@@ -227,7 +230,8 @@ template <int N, class S, class F> TF_INLINE Vec<Value<S>, N> gather(const S* p,
     else return {Raw<f32, N>(bits << 16)};
   }
 }
-template <class S, int N, class F> TF_INLINE void scatter(S* p, Vec<Value<S>, N> v, i64 count, F offset) {
+template <class S, int N, class F>
+TF_INLINE void scatter(S* p, Vec<Value<S>, N> v, i64 count, F offset) {
   S elements[N];
   store(elements, v);
 #pragma GCC unroll 16
@@ -249,8 +253,9 @@ template <class R, int Side> TF_INLINE void transpose_squares(R (&rows)[Side]) {
     R mixed[Side];
 #pragma GCC unroll 8
     for (int i = 0; i < Side / 2; ++i) {
-      mixed[2 * i] = shuffle<Interleave<n, Side, 0>>(rows[i], rows[i + Side / 2], Counting<n>{});
-      mixed[2 * i + 1] = shuffle<Interleave<n, Side, 1>>(rows[i], rows[i + Side / 2], Counting<n>{});
+      const R upper = rows[i], lower = rows[i + Side / 2];
+      mixed[2 * i] = shuffle<Interleave<n, Side, 0>>(upper, lower, Counting<n>{});
+      mixed[2 * i + 1] = shuffle<Interleave<n, Side, 1>>(upper, lower, Counting<n>{});
     }
 #pragma GCC unroll 16
     for (int i = 0; i < Side; ++i) rows[i] = mixed[i];
@@ -276,19 +281,20 @@ static void transpose_blocks(T* to, i64 to_pitch, const T* from, i64 from_pitch,
     for (i64 next_column = 0; next_column < columns; next_column += Side) {
       // A ragged edge is covered by a block that overlaps the one before.
       const i64 r = least(next_row, rows - Height), c = least(next_column, columns - Side);
+      const T *upper = from + r * from_pitch + c, *lower = upper + Side * from_pitch;
+      T* column = to + c * to_pitch + r;
       Raw<T, Height> block[Side];
 #pragma GCC unroll 16
-      for (int i = 0; i < Side; ++i) {
-        const T *upper = from + (r + i) * from_pitch + c;
+      for (int i = 0; i < Side; ++i, upper += from_pitch, lower += from_pitch) {
         if constexpr (Height == Side) block[i] = load_raw<Raw<T, Height>>(upper);
         else
           TF_AVX("vmovdqu %1, %x0; vinserti128 $1, %2, %0, %0" : "=x"(block[i])
-                 : "m"(*(const Span<16>*)upper), "m"(*(const Span<16>*)(upper + Side * from_pitch)));
+                 : "m"(*(const Span<16>*)upper), "m"(*(const Span<16>*)lower));
       }
       transpose_squares(block);
 #pragma GCC unroll 16
-      for (int i = 0; i < Side; ++i)
-        __builtin_memcpy(to + (c + i) * to_pitch + r, block + i, sizeof block[i]);
+      for (int i = 0; i < Side; ++i, column += to_pitch)
+        __builtin_memcpy(column, block + i, sizeof block[i]);
     }
 }
 
@@ -298,7 +304,8 @@ template <> struct Element<2> { using type = u16; };
 
 // to[c * to_pitch + r] = from[r * from_pitch + c]. The two must not overlap.
 template <class S>
-TF_INLINE void transpose(S* to, i64 to_pitch, const S* from, i64 from_pitch, i64 rows, i64 columns) {
+TF_INLINE void transpose(S* to, i64 to_pitch, const S* from, i64 from_pitch, i64 rows,
+                         i64 columns) {
   using T = typename Element<sizeof(S)>::type;
   constexpr int side = 16 / sizeof(T), height = TF_AVX_BYTES > 0 ? 2 * side : side;
   transpose_blocks<T, side, height>((T*)to, to_pitch, (const T*)from, from_pitch, rows, columns);

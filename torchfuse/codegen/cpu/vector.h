@@ -192,14 +192,14 @@ template <class T, int N> TF_INLINE Vec<T, N> where(Mask<N> pick, Vec<T, N> a, V
 }
 
 // On raw float vectors: a, unless b is past it. So a NaN in a is kept, and one in b is ignored.
-#define TF_BOUND(name, past, instruction)                                         \
-  template <class R> TF_INLINE R name(R a, R b) {                                 \
-    R bounded;                                                                    \
-    if constexpr (!fills_avx_register(sizeof a)) bounded = b past a ? b : a;      \
-    else if constexpr (sizeof a[0] == 4)                                          \
+#define TF_BOUND(name, past, instruction)                                            \
+  template <class R> TF_INLINE R name(R a, R b) {                                    \
+    R bounded;                                                                       \
+    if constexpr (!fills_avx_register(sizeof a)) bounded = b past a ? b : a;         \
+    else if constexpr (sizeof a[0] == 4)                                             \
       TF_AVX(instruction "ps %2, %1, %0" : "=v"(bounded) : "v"(b), TF_SOURCE(a));    \
     else TF_AVX(instruction "pd %2, %1, %0" : "=v"(bounded) : "v"(b), TF_SOURCE(a)); \
-    return bounded;                                                               \
+    return bounded;                                                                  \
   }
 TF_BOUND(at_least, >, "vmax")
 TF_BOUND(at_most, <, "vmin")
@@ -213,6 +213,10 @@ TF_BINARY(minimum) {
   if constexpr (is_float<T>) return {b.raw != b.raw ? b.raw : at_most(a.raw, b.raw)};
   else return {b.raw < a.raw ? b.raw : a.raw};
 }
+
+// Floats reach narrow integers through i32 and wrap; directly, C leaves that undefined.
+template <class To> TF_INLINE To cast(f32 a) { return is_same<To, bool> ? To(a) : To(Lane<To>(a)); }
+template <class To> TF_INLINE To cast(f64 a) { return is_same<To, bool> ? To(a) : To(Lane<To>(a)); }
 
 template <class To, class From, int N> TF_INLINE Vec<To, N> cast(Vec<From, N> a) {
   if constexpr (is_same<To, From>) return a;
