@@ -11,3 +11,7 @@ class CompilerError(TorchfuseError):
 
 class VerificationError(TorchfuseError):
     """With `verify=True`, a kernel's result differs from eager's."""
+
+
+class BadIndexError(TorchfuseError, IndexError):
+    """An index tensor points outside its source. Eager raises one base class or the other."""

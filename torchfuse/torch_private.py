@@ -9,10 +9,13 @@ import torch
 from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch._ops import OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils import _pytree as pytree
 from torch.utils._sympy.functions import FloorDiv, Max, Mod, PythonMod
 from torch.utils._sympy.printers import PythonPrinter
 
 __all__ = [
+    "FakeTensorMode",
     "FloorDiv",
     "Max",
     "Mod",
@@ -21,6 +24,7 @@ __all__ = [
     "PythonMod",
     "aot_autograd",
     "get_decompositions",
+    "pytree",
 ]
 
 _guards = torch._C._dynamo.guards
@@ -75,3 +79,31 @@ def returns_alias(op: OpOverload) -> bool:
 
 def is_composite(op: OpOverload) -> bool:
     return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
+def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    """Tells AOTAutograd to pass the arguments as one list."""
+    function._boxed_call = True  # type: ignore[attr-defined]
+    return function
+
+
+def share_state(module: torch.nn.Module, owner: torch.nn.Module) -> None:
+    """Make the parameters, buffers and children of `owner` those of `module` too, for good."""
+    for table in ("_parameters", "_buffers", "_non_persistent_buffers_set"):
+        vars(module)[table] = getattr(owner, table)
+    module._modules.update(owner._modules)
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its memory simply holds its values: no subclass, lazy negation or vmap wrapper."""
+    return (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and tensor.layout == torch.strided
+        and not (tensor.is_nested or tensor.is_neg() or tensor.is_conj())
+        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    )
+
+
+def traced_value(size: Any) -> int:
+    """What a size was in the traced call, without the guard that `int` would add."""
+    return size if isinstance(size, int) else size.node.hint

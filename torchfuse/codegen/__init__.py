@@ -1,0 +1,1 @@
+"""Schedules sections for a target, and prints them as C++."""

@@ -83,8 +83,11 @@ template <class T> TF_INLINE T minimum(T a, T b) { return b < a || b != b ? b : 
 template <class To, class From> TF_INLINE To cast(From a) { return To(a); }
 
 // Index arithmetic. Divisors are positive.
-TF_INLINE i64 floor_div(i64 a, i64 b) { return a / b - (a % b < 0); }
-TF_INLINE i64 floor_mod(i64 a, i64 b) { return a % b + (a % b < 0 ? b : 0); }
+template <class T> TF_INLINE T floor_div(T a, T b) { return a / b - (a % b < 0); }
+template <class T> TF_INLINE T floor_mod(T a, T b) { return a % b + (a % b < 0 ? b : 0); }
+template <class T> TF_INLINE T unsigned_div(T a, T b) { return wrapping<T>(a) / wrapping<T>(b); }
+template <class T> TF_INLINE T unsigned_mod(T a, T b) { return wrapping<T>(a) % wrapping<T>(b); }
+template <class T> TF_INLINE T clamp_index(T a, T last) { return maximum(minimum(a, last), T(0)); }
 template <class T> TF_INLINE T least(T a, T b) { return a < b ? a : b; }
 
 }  // namespace tf

@@ -140,7 +140,7 @@ class Sizes:
     def _symbol(self, size: Any) -> Symbol:
         """Whatever is not polynomial is computed on the host, and reaches kernels as a symbol."""
         symbols = self._graph.symbols
-        fresh = f"s{len(symbols)}"
+        fresh = f"n{len(symbols)}"
         name = next((name for name, known in symbols.items() if known == size), fresh)
         symbols[name] = size
         low = torch_private.lower_bound(self._any_number, size)

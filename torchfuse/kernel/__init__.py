@@ -1,0 +1,1 @@
+"""From a partition to sections: loop axes and one scalar dataflow graph, for any target."""

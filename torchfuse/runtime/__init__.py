@@ -1,0 +1,1 @@
+"""Compiles kernels, and runs them between the calls that stay with ATen."""

@@ -2,6 +2,9 @@
 // No lane depends on its neighbours, and a scalar is computed as a lane, so it has the same bits.
 namespace tf {
 
+template <class T> TF_INLINE T infinity() { return T(__builtin_inff()); }
+template <class T> TF_INLINE T nan() { return T(__builtin_nanf("")); }
+
 // A fused multiply-add of raw vectors; through libm where the hardware has none.
 template <class R> TF_INLINE R fused(R a, R b, R c) {
   constexpr int bytes = sizeof a, n = bytes / sizeof a[0];

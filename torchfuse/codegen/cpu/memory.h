@@ -230,6 +230,13 @@ TF_INLINE Vec<Value<S>, N> gather(const S* p, i64 count, F offset) {
     else return {Raw<f32, N>(bits << 16)};
   }
 }
+// For offsets that rise by at most one from lane to lane, as clamped or wrapped ones do.
+template <int N, class S, class F>
+TF_INLINE Vec<Value<S>, N> gather_run(const S* p, i64 count, F offset) {
+  const i64 first = offset(0);
+  if (count >= N && offset(N - 1) - first == N - 1) return load<N>(p + first);
+  return gather<N>(p, count, offset);
+}
 template <class S, int N, class F>
 TF_INLINE void scatter(S* p, Vec<Value<S>, N> v, i64 count, F offset) {
   S elements[N];

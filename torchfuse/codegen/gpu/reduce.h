@@ -126,6 +126,12 @@ TF_INLINE typename R::State fold_lanes(typename R::State state) {
   return state;
 }
 
+// One buffer for each type and size, however many sections of a kernel ask for it.
+template <class T, int SLOTS> TF_INLINE T* shared_buffer() {
+  __shared__ T slots[SLOTS];
+  return slots;
+}
+
 // Every thread of the block must call the helpers below, and all of a group get the same bits.
 // Those that use shared memory wait for its earlier readers first, so it can be reused at once.
 

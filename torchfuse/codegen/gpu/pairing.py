@@ -1,0 +1,53 @@
+"""Joins a reduction with the one it waits for, which saves a pass over rows too long to hold."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from torchfuse.ir.layout import volume
+from torchfuse.ir.scalar import Apply, Const, Reduction, Scalar, apply, cast, const, index_value
+from torchfuse.ir.term import Rewriter, find
+from torchfuse.kernel.section import Section
+from torchfuse.kernel.stages import state_of
+
+
+def pair_reductions(section: Section) -> Section:
+    while change := next(filter(None, map(_paired, section.reductions)), None):
+        section = section.with_stores(map(Rewriter(change), section.stores))
+    return section
+
+
+def _paired(fold: Reduction) -> dict[Scalar, Scalar] | None:
+    def sibling(op: str, *values: Scalar) -> Reduction:
+        return Reduction(op, values, fold.over, fold.kept)
+
+    def number(value: float) -> Scalar:
+        return const(value, fold.dtype)
+
+    match fold.op, fold.values[0]:
+        case "sum", Apply("exp" | "exp_nonpositive", (Apply("sub", (x, top)),)) if top is sibling(
+            "max", x
+        ):
+            peak, total = state_of(sibling("softmax", x, number(1)))
+            all_masked = apply("eq", peak, number(-math.inf))
+            return {top: peak, fold: apply("where", all_masked, number(math.nan), total)}
+        case "sum", Apply("mul", (Apply("sub", (x, mean)) as deviation, again)) if (
+            again is deviation
+            and fold.dtype.is_floating_point
+            and mean is apply("div", sibling("sum", x), index_value(volume(fold.over), x.dtype))
+        ):
+            return {fold: state_of(sibling("variance", x, number(0), number(1)))[1]}
+        case "min", Apply("where", (found, place, Const(value=int(absent)))) if (
+            place.dtype != torch.bool and absent == torch.iinfo(place.dtype).max
+        ):
+            for extreme in find(Reduction, [found]):
+                x = extreme.values[0]
+                expected = apply("eq", x, extreme)
+                if x.dtype.is_floating_point:
+                    expected = apply("bit_or", expected, apply("ne", x, x))
+                if found is expected and extreme in (sibling("max", x), sibling("min", x)):
+                    best = sibling(f"arg{extreme.op}", x, cast(place, torch.int64))
+                    return {fold: cast(state_of(best)[1], place.dtype)}
+    return None

@@ -1,0 +1,120 @@
+"""Runs a call, and describes what the backend makes of each of its graphs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
+from torch import fx
+
+from torchfuse.backend import through_autograd
+from torchfuse.explain.report import Fallback, GraphOutline, KernelReport, RefusedMerge, Report
+from torchfuse.fusion.plan import Partition
+from torchfuse.ir.graph import Call, op_name, source_line
+from torchfuse.options import Options
+from torchfuse.pipeline import Translation, translate
+from torchfuse.torch_private import pytree, traced_value
+
+
+def explain(function: Callable[..., Any], **options: Any) -> Callable[..., Report]:
+    """`explain(f)(*args)` runs `f` once through ATen, and reports the kernels that it would get.
+
+    No compiler is needed, nor a GPU for a GPU target. It resets `torch.compile`'s own caches.
+    """
+    resolved = Options.resolve(options)
+
+    def explained(*args: Any, **kwargs: Any) -> Report:
+        forwards: list[Translation] = []
+        backwards: list[Translation] = []
+
+        def forward(module: fx.GraphModule, _: Any) -> Callable[..., Any]:
+            forwards.append(translate(module, resolved))
+            return make_boxed_func(module.forward)
+
+        def partition(*joint: Any, **settings: Any) -> Any:
+            pair = min_cut_rematerialization_partition(*joint, **settings)
+            backwards.append(translate(pair[1], resolved))
+            return pair
+
+        # Dynamo would count each report towards its limit of recompiles, and then run eagerly.
+        torch.compiler.reset()
+        try:
+            backend = through_autograd(forward, partition, backward=lambda module, _: module)
+            torch.compile(function, backend=backend)(*args, **kwargs)
+        finally:
+            torch.compiler.reset()
+        report = Report()
+        for title, translations in (("forward", forwards), ("backward", backwards[::-1])):
+            for translation in translations:
+                _describe(report, title, translation)
+        return report
+
+    return explained
+
+
+def _describe(report: Report, title: str, translation: Translation) -> None:
+    plan = translation.plan
+    outline = GraphOutline(title)
+    makers: dict[str, set[int]] = {}
+    counted: set[fx.Node] = set()
+    made_by_call: dict[str | None, list[str]] = {}
+    for value in plan.graph.values.values():
+        made_by_call.setdefault(getattr(value, "call", None), []).append(value.name)
+    for unit in plan.units:
+        reads = unit.reads if isinstance(unit, Call) else unit.operands
+        sources = {source for name in reads for source in makers.get(name, ())}
+        entry: KernelReport | Fallback | None = None
+        if isinstance(unit, Partition):
+            report.kernels.append(entry := _kernel(translation, unit, counted))
+        elif unit.reason:
+            origin = unit.origin
+            report.fallbacks.append(entry := Fallback(op_name(origin), unit.reason, source_line(origin)))
+        if entry:
+            outline.edges += [(source, len(outline.units)) for source in sorted(sources)]
+            sources = {len(outline.units)}
+            outline.units.append(entry)
+        made = unit.results if isinstance(unit, Partition) else made_by_call.get(unit.name, [])
+        makers.update(dict.fromkeys(made, sources))
+    report.graphs.append(outline)
+    for each in plan.refusals:
+        producer, consumer = each.producer.origin, each.consumer.origin
+        merge = op_name(producer), op_name(consumer), str(each.reason), source_line(consumer)
+        report.refusals.append(RefusedMerge(*merge, code=each.reason.name.lower()))
+
+
+def _kernel(translation: Translation, partition: Partition, counted: set[fx.Node]) -> KernelReport:
+    kernel, _ = translation.kernels[partition]
+    schedule, position = translation.schedules[kernel], translation.plan.graph.position
+    members = sorted(partition.members.values(), key=lambda value: position[value.name])
+    nodes = list(dict.fromkeys(member.origin for member in members))
+    eager_bytes = sum(size for node in nodes if node not in counted for size in _traffic(node))
+    counted.update(nodes)
+    kinds = {section.kind for section in kernel.sections}
+    return KernelReport(
+        name=schedule.name,
+        pattern=partition.kind.value,
+        kind=next(kind for kind in ("mixed", "row", "column", "loop") if kind in kinds),
+        reduce_methods=schedule.reduce_methods,
+        launches=schedule.stages,
+        ops=tuple(map(op_name, nodes)),
+        dominant_op=op_name(partition.dominant.origin),
+        operands=partition.operands,
+        results=partition.results,
+        steps=tuple(map(str, partition.steps)),
+        bytes_moved=schedule.bytes_moved,
+        eager_bytes=eager_bytes,
+        source_line=source_line(partition.dominant.origin),
+        source=schedule.source,
+        body=schedule.text,
+    )
+
+
+def _traffic(node: fx.Node) -> Iterator[int]:
+    """The least that eager moves for one op: each operand and result once."""
+    for tensor in pytree.tree_leaves([each.meta.get("val") for each in (*node.all_input_nodes, node)]):
+        if isinstance(tensor, torch.Tensor):
+            steps = zip(tensor.shape, tensor.stride(), strict=True)
+            yield tensor.itemsize * math.prod(traced_value(n) for n, s in steps if traced_value(s))

@@ -1,0 +1,123 @@
+"""Inlines a partition's formulas into sections, under names that repeated layers share."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from torchfuse.fusion.pattern import Pattern
+from torchfuse.fusion.plan import Partition
+from torchfuse.ir.graph import Graph, op_name
+from torchfuse.ir.index import Symbol, symbols_in
+from torchfuse.ir.scalar import Load, Scalar, Store, keeping_checks
+from torchfuse.ir.term import Rewriter, Term
+from torchfuse.kernel.grouping import group
+from torchfuse.kernel.section import IN_PLACE, INPUT, OUTPUT, Section
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    dtype: torch.dtype
+    #: "tensor"; or "number", "size" or "host tensor", which are passed by value.
+    form: str = "tensor"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    parameters: tuple[Parameter, ...]
+    #: As the patterns have them, before grouping.
+    nests: tuple[Section, ...]
+    ops: tuple[str, ...]
+    device: torch.device
+    prefer_columns: bool | None
+
+    @cached_property
+    def sections(self) -> list[Section]:
+        return [piece for nest in self.nests for piece in group(nest, self.prefer_columns)]
+
+    @cached_property
+    def symbols(self) -> list[Symbol]:
+        return symbols_in(term for nest in self.nests for term in (*nest.axes, *nest.stores))
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.sections))
+
+
+def build_kernel(
+    graph: Graph, partition: Partition, reused: Mapping[str, str], prefer_columns: bool | None
+) -> tuple[Kernel, list[str]]:
+    """Also gives the value for each parameter. `reused` maps a result to the memory it takes."""
+    device = partition.patterns[0].device
+    taken = {reused[name]: name for name in partition.results if name in reused}
+    shared = {taken[name] for name in partition.operands if name in taken}
+    arguments = [name for name in partition.operands if name not in taken] + [*partition.results]
+    counts: Counter[str] = Counter()
+    parameters = {}
+    for name in arguments:
+        value = graph.values[name]
+        role = IN_PLACE if name in shared else OUTPUT if name in partition.results else INPUT
+        form = "tensor" if value.device == device else "host tensor"
+        form = "number" if getattr(value, "by_value", False) else form
+        parameters[name] = Parameter(f"{role}{counts[role]}", value.dtype, form)
+        counts[role] += 1
+    names = {name: parameters[taken.get(name, name)].name for name in (*arguments, *taken)}
+    nests = [_section(pattern, partition.results, names) for pattern in partition.patterns]
+    members = sorted(partition.members.values(), key=lambda value: graph.position[value.name])
+    ops = tuple(dict.fromkeys(op_name(member.origin) for member in members))
+    live = tuple(nest for nest in nests if nest.stores)
+    return Kernel(tuple(parameters.values()), live, ops, device, prefer_columns), arguments
+
+
+def _section(pattern: Pattern, results: tuple[str, ...], names: Mapping[str, str]) -> Section:
+    inline = _Inliner(pattern, names)
+    stores = [
+        Store(names[name], home.offset, inline(Load(name, home.offset, home.value.dtype)))
+        for name in results
+        if (home := pattern.homes.get(name))
+    ]
+    return Section(tuple(pattern.memory_order), tuple(stores))
+
+
+class _Inliner:
+    """Replaces each load of a member by its formula, once for each index it is needed at."""
+
+    def __init__(self, pattern: Pattern, names: Mapping[str, str]) -> None:
+        self._pattern = pattern
+        self._names = names
+        self._formulas: dict[Term, Scalar] = {}
+        self._done: dict[Term, Any] = {}
+
+    def __call__(self, root: Scalar) -> Scalar:
+        done, stack = self._done, [root]
+        while stack:
+            term = stack[-1]
+            inlined = isinstance(term, Load) and term.buffer in self._pattern.members
+            parts = [self._formula(term)] if inlined else term.children  # type: ignore[arg-type]
+            if missing := [part for part in parts if isinstance(part, Term) and part not in done]:
+                stack += missing
+                continue
+            new = [done.get(part, part) for part in parts]
+            if inlined:
+                done[term] = new[0]
+            elif isinstance(term, Load):
+                done[term] = Load(self._names[term.buffer], new[0], term.dtype)
+            else:
+                done[term] = term if new == list(parts) else term.rebuild(new)
+            stack.pop()
+        return done[root]
+
+    def _formula(self, load: Load) -> Scalar:
+        if load not in self._formulas:
+            value, home = self._pattern.members[load.buffer], self._pattern.homes.get(load.buffer)
+            if home and (value.reduction or home.offset == load.offset):
+                move = Rewriter(dict(zip(value.axes, home.index, strict=True)))
+            else:
+                move = value.at(load.offset)
+            self._formulas[load] = keeping_checks(move(value.body), [load.offset])
+        return self._formulas[load]

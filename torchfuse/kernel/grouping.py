@@ -1,0 +1,114 @@
+"""Dimension grouping: the fewest and simplest axes for a section, ordered by stride."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import groupby
+
+from torchfuse.ir.index import Axis, Expr, Sum, Index, at_most, axis, by_varying_part, is_size
+from torchfuse.ir.layout import by_stride, finer_axes
+from torchfuse.ir.scalar import NonNegative, Reduction
+from torchfuse.ir.term import find, walk
+from torchfuse.kernel.section import Section
+
+_MAX_PIECES = 32
+
+
+def group(section: Section, prefer_columns: bool | None) -> list[Section]:
+    pieces = _cut_at_regions(_refined(section))
+    return [_oriented(_renamed(_coalesced(_ordered(_refined(p)))), prefer_columns) for p in pieces]
+
+
+def _refined(section: Section) -> Section:
+    """Split the axes that indices divide, so that no division is left in the loops."""
+    while split := finer_axes(section.stores):
+        whole, high, low = split
+        section = section.substituted(whole, high * low.extent + low, high, low)
+    return section.with_stores(section.stores)
+
+
+def _cut_at_regions(section: Section) -> list[Section]:
+    """Give each side of a cat or pad its own loops, where it needs no select and no clamp."""
+    done: list[Section] = []
+    pending = [section]
+    while pending:
+        piece = pending.pop()
+        cut = next(_cuts(piece), None)
+        if cut is None or len(done) + len(pending) + 2 > _MAX_PIECES:
+            done.append(piece)
+            continue
+        whole, at = cut
+        low, high = axis(whole.name, at), axis(whole.name, whole.extent - at)
+        first, second = piece.substituted(whole, low, low), piece.substituted(whole, at + high, high)
+        if low == high and len(piece.stores) <= _MAX_PIECES // 2:
+            # Equal halves often read each other's data, so they share one pass.
+            pending.append(replace(first, stores=first.stores + second.stores))
+        else:
+            pending += second, first
+    return done
+
+
+def _cuts(section: Section) -> Iterator[tuple[Axis, Index]]:
+    for region in find(NonNegative, section.stores):
+        parts = dict(by_varying_part(region.index))
+        start = parts.pop((), 0)
+        match list(parts.items()):
+            case [((Axis() as whole,), 1 | -1 as step)]:
+                at = -start if step == 1 else start + 1
+                inside = at_most(1, at) and at_most(at, whole.extent - 1)
+                reduced = any(whole in over for over in section.reduced_sets)
+                if inside and not reduced and all(whole in s.axes for s in section.stores):
+                    yield whole, at
+
+
+def _ordered(section: Section) -> Section:
+    accesses = [(each.offset, each.dtype.itemsize) for each in reversed(section.accesses)]
+    return replace(section, axes=tuple(by_stride(section.axes, accesses)))
+
+
+def linear_forms(section: Section) -> list[Expr]:
+    """Every index that something other than a sum uses."""
+    forms = (
+        child
+        for term in walk(section.stores)
+        if not isinstance(term, (Sum, Reduction))
+        for child in term.children
+    )
+    return list(dict.fromkeys(f for f in forms if isinstance(f, Expr) and not is_size(f)))
+
+
+def _coalesced(section: Section) -> Section:
+    """Merge neighbouring axes of one kind that every index walks as one."""
+    for at in reversed(range(len(section.axes) - 1)):
+        slow, fast = section.axes[at : at + 2]
+        if all((slow in over) == (fast in over) for over in section.reduced_sets) and all(
+            _walks_as_one(form, slow, fast) for form in linear_forms(section)
+        ):
+            both = Axis(fast.name, slow.extent * fast.extent)
+            axes = (*section.axes[:at], both, *section.axes[at + 2 :])
+            section = section.rewritten({slow: 0, fast: both}, axes)
+    return section
+
+
+def _walks_as_one(form: Expr, slow: Axis, fast: Axis) -> bool:
+    parts = by_varying_part(form)
+    multiplied = any(len(part) > 1 and (slow in part or fast in part) for part in parts)
+    return not multiplied and parts.get((slow,), 0) == parts.get((fast,), 0) * fast.extent
+
+
+def _renamed(section: Section) -> Section:
+    """So that equal loops print equal source."""
+    axes = [
+        Axis(f"{'r' if each in section.reduced else 'p'}{k}", each.extent)
+        for k, each in enumerate(section.axes)
+    ]
+    return section.rewritten(dict(zip(section.axes, axes, strict=True)), axes)
+
+
+def _oriented(section: Section, prefer_columns: bool | None) -> Section:
+    """Where groups alternate, either form needs a transpose, which stays in the indices."""
+    groups = len(list(groupby(section.axes, section.reduced.__contains__)))
+    if prefer_columns is None or groups < 3 or section.kind == "mixed":
+        return section
+    return section.along((section.parallel if prefer_columns else section.reduced)[-1])

@@ -1,0 +1,163 @@
+"""A section is one loop nest. These are the ways to reshape its axes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from torchfuse.ir.index import Axis, Expr, Index, axis, ceil_div, exact_quotient, product
+from torchfuse.ir.layout import contiguous_strides, volume
+from torchfuse.ir.scalar import Apply, Load, Reduction, Scalar, Store
+from torchfuse.ir.term import Rewriter, Term, axes_of, find, walk
+
+#: A buffer's name starts with its role.
+INPUT, OUTPUT, IN_PLACE, WORKSPACE, TILE = "in", "out", "inout", "work", "tile"
+
+
+def is_in_place(store: Store) -> bool:
+    return store.buffer.startswith(IN_PLACE)
+
+
+@dataclass(eq=False, repr=False)
+class Transpose(Term):
+    """Copies between `buffer[start + row + column * stride]` and `tile[row * pitch + column]`."""
+
+    buffer: str
+    tile: str
+    dtype: torch.dtype
+    is_store: bool
+    #: Of the tile: its rows, columns and pitch.
+    capacity: tuple[int, int, int]
+    start: Index
+    stride: Index
+    rows: Index
+    columns: Index
+
+    @property
+    def children(self) -> Sequence[Index]:
+        return self.start, self.stride, self.rows, self.columns
+
+    def rebuild(self, children: Sequence[Index]) -> Transpose:
+        return Transpose(self.buffer, self.tile, self.dtype, self.is_store, self.capacity, *children)
+
+
+@dataclass(frozen=True)
+class Section:
+    #: Slowest first. Vectors and neighbouring threads run along the last.
+    axes: tuple[Axis, ...]
+    stores: tuple[Store, ...]
+    #: The ragged edges of tiles: a point exists only where each position is below its limit.
+    limits: tuple[tuple[Index, Index], ...] = ()
+    transposes: tuple[Transpose, ...] = ()
+
+    @cached_property
+    def reductions(self) -> list[Reduction]:
+        return find(Reduction, self.stores)
+
+    @cached_property
+    def accesses(self) -> list[Load | Store]:
+        return [*find(Load, self.stores), *self.stores]
+
+    @cached_property
+    def reduced_sets(self) -> list[tuple[Axis, ...]]:
+        """In loop order. Where rows and columns are both reduced, the rows' axes come first."""
+        sets = {frozenset(each.over) for each in self.reductions}
+        ordered = sorted(sets, key=lambda over: self.axes[-1] not in over)
+        return [tuple(each for each in self.axes if each in over) for over in ordered]
+
+    @property
+    def reduced(self) -> tuple[Axis, ...]:
+        return self.reduced_sets[0] if self.reductions else ()
+
+    @property
+    def parallel(self) -> tuple[Axis, ...]:
+        return tuple(each for each in self.axes if each not in self.reduced)
+
+    @property
+    def kind(self) -> str:
+        if len(self.reduced_sets) != 1:
+            return "mixed" if self.reduced_sets else "loop"
+        return "row" if self.axes[-1] in self.reduced else "column"
+
+    def limit(self, along: Axis) -> Index | None:
+        return dict(self.limits).get(along)
+
+    def rewritten(self, changes: Mapping[Any, Any], axes: Iterable[Index]) -> Section:
+        move = Rewriter(changes)
+        return Section(
+            tuple(each for each in axes if isinstance(each, Axis)),
+            tuple(map(move, self.stores)),
+            tuple((move(position), move(limit)) for position, limit in self.limits),
+            tuple(map(move, self.transposes)),
+        )
+
+    def substituted(self, old: Axis, index: Index, *new: Index) -> Section:
+        """With `old` equal to `index`, and the axes `new` in its place."""
+        at = self.axes.index(old)
+        return self.rewritten({old: index}, (*self.axes[:at], *new, *self.axes[at + 1 :]))
+
+    def with_stores(self, stores: Iterable[Store]) -> Section:
+        """Without the axes that they do not need."""
+        stores = tuple(stores)
+        used = axes_of(*stores, *(a for each in find(Reduction, stores) for a in each.over))
+        return replace(self, axes=tuple(a for a in self.axes if a in used), stores=stores)
+
+    def along(self, fastest: Axis) -> Section:
+        return replace(self, axes=(*(a for a in self.axes if a is not fastest), fastest))
+
+    def tiled(self, whole: Axis, size: Index, exact: bool = False) -> tuple[Section, Index, Index]:
+        """Also gives the axes across and within tiles. `exact` vouches that `size` divides."""
+        ragged = not exact and exact_quotient(whole.extent, size) is None
+        count = ceil_div(whole.extent, size) if ragged else whole.extent // size
+        across, within = axis(f"{whole}o", count), axis(f"{whole}i", size)
+        limit = self.limit(whole)
+        rest = replace(self, limits=tuple(each for each in self.limits if each[0] is not whole))
+        section = rest.substituted(whole, across * size + within, across, within)
+        if limit is not None:
+            assert exact, "a ragged axis is tiled only into whole vectors"
+            return replace(section, limits=(*section.limits, (across, limit // size))), across, within
+        edge = ((within, whole.extent - across * size),) if ragged else ()
+        return replace(section, limits=section.limits + edge), across, within
+
+    def flattened(self, axes: Sequence[Axis], name: str) -> tuple[Section, Index]:
+        """One axis in the place of the last of `axes`; they become its quotients and residues."""
+        if len(axes) < 2:
+            return self, axes[0] if axes else 0
+        flat = Axis(name, volume(axes))
+        order = [flat if a is axes[-1] else a for a in self.axes if a not in axes[:-1]]
+        return self.rewritten(unflattened(flat, axes), order), flat
+
+    def __str__(self) -> str:
+        """Terms that are used twice get a name: spelled out, a graph can be exponentially long."""
+        uses = Counter(child for term in walk(self.stores) for child in term.children)
+        lines = [f"{self.kind} {', '.join(f'{each} < {each.extent}' for each in self.axes)}:"]
+        shown: dict[Any, Any] = {}
+        for term in walk(self.stores, lambda term: isinstance(term, Expr)):
+            parts = [shown.get(child, child) for child in term.children]
+            shown[term] = term.rebuild(parts) if isinstance(term, (Apply, Reduction, Store)) else term
+            if isinstance(term, Store):
+                lines.append(f"  {shown[term]}")
+            elif isinstance(term, Reduction) or (isinstance(term, Apply) and uses[term] > 1):
+                lines.append(f"  t{len(lines)} = {shown[term]}")
+                shown[term] = _Named(f"t{len(lines) - 1}", term.dtype)
+        return "\n".join(lines)
+
+
+@dataclass(eq=False, repr=False)
+class _Named(Scalar):
+    name: str
+    dtype: torch.dtype
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def unflattened(flat: Axis, axes: Sequence[Axis]) -> dict[Axis, Index]:
+    strides = contiguous_strides([each.extent for each in axes])
+    index = [flat // stride % each.extent for each, stride in zip(axes, strides, strict=True)]
+    return dict(zip(axes, [flat // product(a.extent for a in axes[1:]), *index[1:]], strict=False))

@@ -1,0 +1,61 @@
+"""Sends the accesses that run across a section's fastest axis through small tiles."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+
+from torchfuse.ir.index import Axis, Index, clamp, stride_along
+from torchfuse.ir.scalar import Load, Store
+from torchfuse.ir.term import Rewriter
+from torchfuse.kernel.section import TILE, Section, Transpose
+
+MAX_TILES = 5
+
+
+def crossing(section: Section, rows: Axis) -> list[Load | Store]:
+    """Accesses that are contiguous along `rows`, and strided along the fastest axis."""
+    return [
+        access
+        for access in section.accesses
+        if stride_along(access.offset, rows) == 1
+        and stride_along(access.offset, section.axes[-1]) not in (None, 0, 1, -1)
+    ]
+
+
+def crossing_axis(section: Section) -> Axis | None:
+    """The axis that most such accesses are contiguous along."""
+    votes = Counter({rows: len(crossing(section, rows)) for rows in section.axes[:-1]})
+    return next((rows for rows, count in votes.most_common(1) if count), None)
+
+
+def through_tiles(section: Section, rows: Axis, capacity: tuple[int, int, int]) -> Section:
+    """`rows` and the fastest axis must already fit `capacity`: rows, columns and pitch."""
+    columns = section.axes[-1]
+    corner = Rewriter({rows: 0, columns: 0})
+    cell = rows * capacity[2] + columns
+
+    def count(along: Axis) -> Index:
+        limit = section.limit(along)
+        return along.extent if limit is None else clamp(limit, along.extent)
+
+    tiles = {
+        access: Transpose(
+            access.buffer,
+            f"{TILE}{k}",
+            access.dtype,
+            isinstance(access, Store),
+            capacity,
+            corner(access.offset),
+            stride_along(access.offset, columns),
+            count(rows),
+            count(columns),
+        )
+        for k, access in enumerate(crossing(section, rows)[:MAX_TILES])
+    }
+    read = Rewriter({a: Load(t.tile, cell, a.dtype) for a, t in tiles.items() if not t.is_store})
+    stores = [
+        Store(tiles[store].tile, cell, read(store.value)) if store in tiles else read(store)
+        for store in section.stores
+    ]
+    return replace(section, stores=tuple(stores), transposes=tuple(tiles.values()))

@@ -1,0 +1,261 @@
+"""Writes a plan as straight-line Python that allocates, launches, calls and frees."""
+
+from __future__ import annotations
+
+import logging
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import fx
+
+from torchfuse import torch_private
+from torchfuse.errors import TorchfuseError
+from torchfuse.frontend.sizes import expression_of
+from torchfuse.fusion.plan import FusionPlan, Partition
+from torchfuse.ir.graph import Buffer, Call, Value, View
+from torchfuse.ir.index import Symbol
+from torchfuse.ir.layout import Shape
+from torchfuse.runtime.verify import Verifier
+
+log = logging.getLogger(__name__)
+
+#: Takes one list of inputs, which it empties, so that each is freed after its last use.
+Program = Callable[[list[Any]], Any]
+
+_VARIABLE = re.compile(r"\bv\d+_\w+")
+
+
+@dataclass(frozen=True)
+class KernelCall:
+    launch: Callable[..., None]
+    #: The value for each of the kernel's parameters.
+    arguments: Sequence[str]
+    symbols: Sequence[Symbol]
+    verifier: Verifier | None = None
+
+
+def assemble(
+    plan: FusionPlan, calls: Mapping[Partition, KernelCall], reused: Mapping[str, str]
+) -> Program:
+    writer = _Writer(plan, calls, reused)
+    source = writer.source()
+    log.debug("program:\n%s", source)
+    exec(compile(source, "<torchfuse program>", "exec"), writer.constants)
+    return torch_private.boxed(writer.constants["run"])
+
+
+def allocate(shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+def conform(tensor: torch.Tensor, shape: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:
+    """Kernels rely on traced layouts, and ATen's real kernels do not always give them."""
+    if tensor.shape != shape:
+        raise TorchfuseError(
+            f"an op gave a tensor of shape {list(tensor.shape)} where tracing promised "
+            f"{list(shape)}; if it is a custom op, correct its fake implementation"
+        )
+    steps = zip(shape, strides, tensor.stride(), strict=True)
+    if tensor.dtype == dtype and (0 in shape or all(n == 1 or a == b for n, a, b in steps)):
+        return tensor
+    copy = allocate(shape, strides, dtype, tensor.device)
+    once = tuple(slice(None if stride else 1) for stride in strides)
+    copy[once] = tensor[once]
+    return copy
+
+
+def _tuple(items: Iterable[object]) -> str:
+    return f"({''.join(f'{item}, ' for item in items)})"
+
+
+class _Writer:
+    """No text of the user's enters the source: what is not a number is bound as a constant."""
+
+    def __init__(
+        self, plan: FusionPlan, calls: Mapping[Partition, KernelCall], reused: Mapping[str, str]
+    ) -> None:
+        self.plan = plan
+        self.graph = plan.graph
+        self.calls = calls
+        self.reused = reused
+        self.constants: dict[str, Any] = {
+            "torch": torch,
+            "math": math,
+            "view": torch_private.reinterpret,
+            "conform": conform,
+        }
+        self.lines: list[str] = []
+        self.values: dict[str, str] = {}
+        self.nodes: dict[fx.Node, str] = {}
+        self.made_by: dict[str, list[Buffer]] = {}
+        for value in self.graph.values.values():
+            if isinstance(value, Buffer) and value.call:
+                self.made_by.setdefault(value.call, []).append(value)
+        self.addressed = {name for partition in plan.partitions for name in partition.operands}
+        views = [v for unit in plan.units if isinstance(unit, Call) for v in unit.arguments.values()]
+        self.addressed.update(view.base for view in views if not self._is_whole(view))
+        self.addressed.update(view.base for view in self.graph.outputs.values())
+
+    def source(self) -> str:
+        self._inputs()
+        for unit in self.plan.units:
+            if isinstance(unit, Call):
+                self._call(unit)
+            elif verifier := self.calls[unit].verifier:
+                self._verified_launch(unit, verifier)
+            else:
+                self._launch(unit)
+        self._outputs()
+        return "\n    ".join(["def run(inputs):", *self._with_frees()])
+
+    def _with_frees(self) -> Iterable[str]:
+        last_use = {name: k for k, line in enumerate(self.lines) for name in _VARIABLE.findall(line)}
+        dying: dict[int, list[str]] = {}
+        for name, k in last_use.items():
+            dying.setdefault(k, []).append(name)
+        for k, line in enumerate(self.lines):
+            yield line
+            if k in dying and k + 1 < len(self.lines):
+                yield f"del {', '.join(dying[k])}"
+
+    def _constant(self, thing: object, hint: str = "") -> str:
+        name = f"c{len(self.constants)}_{re.sub(r'[^A-Za-z0-9]', '_', hint)}".rstrip("_")
+        self.constants[name] = thing
+        return name
+
+    def _assign(self, hint: str, expression: str) -> str:
+        name = f"v{len(self.lines)}_{re.sub(r'[^A-Za-z0-9]', '_', hint)}"
+        self.lines.append(f"{name} = {expression}")
+        return name
+
+    def _inputs(self) -> None:
+        graph = self.graph
+        placeholders = graph.module.graph.find_nodes(op="placeholder")
+        self.nodes.update((node, f"v{k}_input") for k, node in enumerate(placeholders))
+        self.lines += f"{_tuple(self.nodes.values())} = inputs", "inputs.clear()"
+        for symbol, (node, method, dim) in graph.bindings.items():
+            self.lines.append(f"{symbol} = {self.nodes[node]}" + f".{method}{dim}" * bool(method))
+        for name, size in graph.symbols.items():
+            self.lines.append(f"{name} = {torch_private.python_source(size)}")
+        for node in graph.module.graph.find_nodes(op="get_attr"):
+            self.nodes[node] = self._constant(attrgetter(node.target)(graph.module))
+        for value in graph.values.values():
+            if isinstance(value, Buffer) and not value.call:
+                self.values[value.name] = self._argument(value.origin, {})
+                if value.name.startswith("tangents"):  # Dynamo guards every other input.
+                    self._conform(value)
+
+    def _is_whole(self, view: View) -> bool:
+        base = self.graph.values[view.base]
+        return (view.shape, view.strides, view.offset) == (base.shape, base.strides, 0)
+
+    def _value(self, name: str) -> str:
+        if name not in self.values:  # No kernel makes a tensor that has no elements.
+            assert 0 in self.graph.values[name].shape, name
+            self._allocate(self.graph.values[name])
+        return self.values[name]
+
+    def _viewed(self, name: str, shape: Shape, strides: Shape, offset: object = 0) -> str:
+        return f"view({self._value(name)}, {_tuple(shape)}, {_tuple(strides)}, {offset})"
+
+    def _tensor(self, view: View) -> str:
+        if self._is_whole(view):
+            return self._value(view.base)
+        return self._viewed(view.base, view.shape, view.strides, view.offset)
+
+    def _argument(self, argument: Any, views: Mapping[fx.Node, View]) -> str:
+        spell = partial(self._argument, views=views)
+        match argument:
+            case fx.Node() if argument in views:
+                return self._tensor(views[argument])
+            case fx.Node() if argument in self.nodes:
+                return self.nodes[argument]
+            case fx.Node():
+                return spell(argument.meta["val"])
+            case torch.SymInt() | torch.SymFloat() | torch.SymBool():
+                return f"({torch_private.python_source(expression_of(argument))})"
+            case _ if argument is None or type(argument) in (bool, int):
+                return repr(argument)
+            case list():
+                return f"[{', '.join(map(spell, argument))}]"
+            case tuple():
+                return _tuple(map(spell, argument))
+            case dict():
+                items = (f"{self._constant(key)}: {spell(each)}" for key, each in argument.items())
+                return f"{{{', '.join(items)}}}"
+            case slice():
+                return f"slice{spell((argument.start, argument.stop, argument.step))}"
+        return self._constant(argument)
+
+    def _allocate(self, value: Value) -> None:
+        layout = f"{_tuple(value.shape)}, {_tuple(value.strides)}, {value.dtype}"
+        if value.device.type == "cpu":
+            self.constants["empty_cpu"] = torch_private.empty_strided_cpu
+            self.values[value.name] = self._assign(value.name, f"empty_cpu({layout})")
+        else:
+            self.constants["empty"] = allocate
+            device = self._constant(value.device, "device")
+            self.values[value.name] = self._assign(value.name, f"empty({layout}, {device})")
+
+    def _conform(self, value: Value) -> None:
+        if value.name in self.addressed and not getattr(value, "by_value", False):
+            name, shape, strides = self.values[value.name], _tuple(value.shape), _tuple(value.strides)
+            differs = f"{name}.stride() != {strides} or {name}.shape != {shape} or {name}.dtype is not {value.dtype}"
+            conformed = f"conform({name}, {shape}, {strides}, {value.dtype})"
+            self.lines.append(f"{name} = {conformed} if {differs} else {name}")
+
+    def _call(self, call: Call) -> None:
+        node = call.origin
+        arguments = [self._argument(each, call.arguments) for each in node.args]
+        if node.kwargs:
+            arguments.append(f"**{self._argument(dict(node.kwargs), call.arguments)}")
+        target = self._constant(node.target, node.name)
+        result = self.nodes[node] = self._assign(node.name, f"{target}({', '.join(arguments)})")
+        for value in self.made_by.get(call.name, ()):
+            if value.overwrites:
+                self.values[value.name] = self._value(value.overwrites)
+                continue
+            picked = "".join(f"[{k}]" for k in value.position)
+            self.values[value.name] = self._assign(value.name, result + picked) if picked else result
+            self._conform(value)
+
+    def _verified_launch(self, partition: Partition, verifier: Verifier) -> None:
+        inputs, outputs = verifier.subgraph.inputs, verifier.subgraph.outputs
+        views = {node: view for node, view in inputs.items() if view}
+        checker = self._constant(verifier, "verifier")
+        expected = self._assign("expected", f"{checker}.expect{self._argument(tuple(inputs), views)}")
+        self._launch(partition)
+        results = _tuple([expected, *(self._tensor(view) for _, view in outputs)])
+        self.lines.append(f"{checker}.compare{results}")
+
+    def _launch(self, partition: Partition) -> None:
+        for name in partition.results:
+            value = self.graph.computed(name)
+            if name not in self.reused:
+                self._allocate(value)
+                continue
+            old = self.graph.values[self.reused[name]]
+            self.values[name] = self._value(old.name)
+            if (old.shape, old.strides) != (value.shape, value.strides):
+                self.values[name] = self._assign(name, self._viewed(name, value.shape, value.strides))
+        call = self.calls[partition]
+        arguments = [*map(self._value, call.arguments), *map(str, call.symbols)]
+        self.lines.append(f"{self._constant(call.launch, 'kernel')}({', '.join(arguments)})")
+
+    def _outputs(self) -> None:
+        returned: set[str] = set()
+        for node, view in self.graph.outputs.items():
+            tensor = self._tensor(view)
+            if tensor in returned and node.op != "placeholder":
+                # Two results that eager gives as two tensors must not be one object.
+                tensor = self._viewed(view.base, view.shape, view.strides, view.offset)
+            returned.add(tensor)
+            self.nodes[node] = tensor if tensor.isidentifier() else self._assign(node.name, tensor)
+        [output] = self.graph.module.graph.find_nodes(op="output")
+        self.lines.append(f"return {self._argument(output.args[0], {})}")

@@ -1,0 +1,80 @@
+"""Checks one kernel against eager, on the inputs that the kernel itself is given."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchfuse.errors import VerificationError
+from torchfuse.fusion.subgraph import Subgraph
+from torchfuse.ir.graph import op_name, source_line
+
+_JITTERED_RUNS = 2
+#: A kernel may be this many times further from eager than a jittered input moves eager.
+_MARGIN = 4
+
+
+def _resolution(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).eps * (1 if dtype.itemsize < 4 else 16)
+
+
+@dataclass(frozen=True)
+class Verifier:
+    """No one tolerance suits a sum that cancels and a step function, so each run measures one."""
+
+    kernel: str
+    ops: Sequence[str]
+    subgraph: Subgraph
+
+    def expect(self, *inputs: Any) -> list[Sequence[Tensor]]:
+        """Eager's results, and then its results for inputs that differ in the last places."""
+        generator = torch.Generator().manual_seed(0)
+
+        def jittered(x: Any) -> Any:
+            if not (isinstance(x, Tensor) and x.is_floating_point()):
+                return _copy(x)
+            noise = (torch.rand(x.shape, generator=generator) * 2 - 1).to(x.device, torch.float64)
+            moved = (x * (1 + noise * _resolution(x.dtype))).to(x.dtype)
+            return _copy(x, torch.where(moved.isfinite(), moved, x))
+
+        runs = [_copy, *[jittered] * _JITTERED_RUNS]
+        return [self.subgraph.module(*map(prepare, inputs)) for prepare in runs]
+
+    def compare(self, expected: list[Sequence[Tensor]], *results: Tensor) -> None:
+        for (node, _), got, want, *nearby in zip(self.subgraph.outputs, results, *expected, strict=True):
+            wrong = _differs(got, want, nearby)
+            if wrong.any():
+                at = tuple(wrong.nonzero()[0].tolist())
+                raise VerificationError(
+                    f"kernel {self.kernel} differs from eager in {int(wrong.sum())} of "
+                    f"{wrong.numel()} elements of {op_name(node)}; at {list(at)} it gives "
+                    f"{got[at].item()}, and eager {want[at].item()}\n"
+                    f"  its ops: {', '.join(self.ops)}\n  from {source_line(node) or 'no known line'}"
+                )
+
+
+def _copy(x: Any, values: Tensor | None = None) -> Any:
+    """With the same strides, which the subgraph's views rely on. It may write to its inputs."""
+    if not isinstance(x, Tensor):
+        return x
+    copy = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+    once = tuple(slice(None if stride else 1) for stride in x.stride())
+    copy[once] = (x if values is None else values)[once]
+    return copy
+
+
+def _differs(got: Tensor, want: Tensor, nearby: list[Tensor]) -> Tensor:
+    unequal = (got != want) & ~(got.isnan() & want.isnan())
+    if not unequal.any():
+        return unequal
+    moved = torch.stack([each.double() - want.double() for each in nearby])
+    allowed = _MARGIN * moved.nan_to_num(0, 0, 0).abs().max()
+    if got.is_floating_point():
+        allowed = allowed + _resolution(got.dtype) * want.double().nan_to_num(0, 0, 0).abs()
+        allowed = allowed + torch.finfo(got.dtype).tiny
+    close = (got.double() - want.double()).abs() < allowed
+    return unequal & ~close
