@@ -2,6 +2,7 @@ import os
 import tempfile
 
 import pytest
+import torch
 
 from torchfuse.errors import CompilerError
 from torchfuse.runtime.rtc import compiler_for
@@ -32,3 +33,8 @@ def nvrtc():
 @pytest.fixture(scope="session")
 def hiprtc():
     require_compiler("hip")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
