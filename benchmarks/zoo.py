@@ -153,6 +153,11 @@ def build(name: str, size: str = "tiny", device: str = "cpu", dropout: float = 0
             data = torch.randint(shape.vocabulary, (shape.batch, shape.tokens))
             labels = torch.randint_like(data, shape.vocabulary)
     inputs = {model.main_input_name: data.to(device)}
+    if model.config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = data.flip(1).to(device)
+    # Left unset, the first call settles these, which costs a graph break or a second compile.
+    model.config.problem_type = "single_label_classification"
+    model.loss_type = getattr(model, "loss_type", None) or "ForCausalLM"
     return Example(model.to(device).eval(), inputs, labels.to(device))
 
 

@@ -77,6 +77,7 @@ def test_generation_gives_eagers_tokens_without_recompiling(cache):
     model = zoo.build("llama").model
     prompt = torch.randint(model.config.vocab_size, (2, 5))
     settings = {"do_sample": False, "cache_implementation": cache, "pad_token_id": 0}
+    settings |= {"use_cache": True}
     settings |= {"min_new_tokens": 14, "max_new_tokens": 14, "attention_mask": torch.ones(2, 5)}
     want = model.generate(prompt, **settings)
     counter = torch._dynamo.testing.CompileCounterWithBackend("torchfuse")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -107,3 +108,13 @@ def is_plain(tensor: torch.Tensor) -> bool:
 def traced_value(size: Any) -> int:
     """What a size was in the traced call, without the guard that `int` would add."""
     return size if isinstance(size, int) else size.node.hint
+
+
+def without_export_guards(module: torch.nn.Module) -> torch.nn.Module:
+    """The input checks of a module from torch.export are closures, which do not pickle."""
+    if not (isinstance(module, torch.fx.GraphModule) and hasattr(module, "validate_inputs")):
+        return module
+    graph = copy.deepcopy(module.graph)
+    for node in graph.find_nodes(op="call_module", target="_guards_fn"):
+        graph.erase_node(node)
+    return torch.fx.GraphModule(module, graph)

@@ -24,6 +24,8 @@ from torchfuse.torch_private import OpOverload
 aten = torch.ops.aten
 
 MAX_RANK = 16
+#: Dynamo and AOTAutograd put these in graphs; other prims differ from their ATen namesakes.
+_PRIMS = ("convert_element_type", "fma")
 _NUMBERS = (bool, int, float, *SYMBOLIC)
 _ALLOCATIONS = "empty empty_like empty_strided empty_permuted new_empty new_empty_strided".split()
 
@@ -100,7 +102,7 @@ class _Lowering:
         if name.startswith("_foreach_"):
             return self._for_each(node, name.removeprefix("_foreach_"), result)
         rule = find_rule(name, overload)
-        if rule is None or (op.namespace == "prims") != (name == "convert_element_type"):
+        if rule is None or (op.namespace == "prims") != (name in _PRIMS):
             raise Unsupported("there is no rule for it")
         views = self._apply(node, rule, node.args, _as_list(result))
         return views if isinstance(result, (list, tuple)) else views[0]

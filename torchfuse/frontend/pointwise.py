@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from torchfuse.frontend.lazy import Lazy, Operand, call, lift, where
-from torchfuse.frontend.rules import AnyRule, Site, known, rule
-from torchfuse.ir.dtypes import math_dtype
+from torchfuse.frontend.rules import AnyRule, Site, Unsupported, known, rule
+from torchfuse.ir.dtypes import HALVES, math_dtype
 from torchfuse.ir.index import Expr
 
 INF, NAN = math.inf, math.nan
@@ -108,6 +108,7 @@ pointwise("ldexp")(lambda x, power: x * call("exp2", power))
 pointwise("fmax", rounded=BOTH)(lambda a, b: where(a.is_nan() | (a < b), b, a))
 pointwise("fmin", rounded=BOTH)(lambda a, b: where(a.is_nan() | (b < a), b, a))
 pointwise("heaviside")(lambda x, at_zero: where(x.eq(0), at_zero, (x > 0).to(x.dtype)))
+pointwise("fma")(lambda a, b, c: call("fma", a, b, c) if a.is_float else a * b + c)
 pointwise("addcmul")(lambda x, a, b, value=1: x + value * a * b)
 pointwise("addcdiv")(lambda x, a, b, value=1: x + value * a / b)
 
@@ -250,6 +251,13 @@ def logit(x: Lazy, eps: Lazy | None = None) -> Lazy:
     if eps is not None and known(eps, "eps") >= 0:
         x = where(x < eps, eps, where(x > 1 - eps, 1 - eps, x))
     return call("log", x / (1 - x))
+
+
+@rule("nextafter")
+def next_after(site: Site, x: Lazy, towards: Lazy) -> Lazy:
+    if site.dtype in HALVES:
+        raise Unsupported("it steps by a 16-bit float's last place")
+    return call("nextafter", x.to(site.dtype), towards.to(site.dtype))
 
 
 @rule("where.self")

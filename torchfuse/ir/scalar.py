@@ -282,7 +282,7 @@ def apply(op: str, *args: Scalar) -> Scalar:
             dtype == torch.bool
         ):
             return other if known.value == (op == "bit_and") else known
-        case "mul" | "div", (other, Const(value=1)):
+        case ("mul" | "div", (other, Const(value=1))) | ("mul", (Const(value=1), other)):
             return other
         case "div", (dividend, Const(value=float(divisor))) if _is_power_of_two(divisor):
             return apply("mul", dividend, const(1 / divisor, dtype))

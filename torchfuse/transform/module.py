@@ -6,7 +6,7 @@ import copy
 import inspect
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, astuple
 from functools import partial, wraps
 from itertools import chain
 from typing import Any
@@ -17,8 +17,9 @@ from torch import Tensor, fx, nn
 from torchfuse.backend import compile_graph
 from torchfuse.options import Options
 from torchfuse.pipeline import compile_kernels, translate
-from torchfuse.torch_private import pytree, share_state
+from torchfuse.torch_private import pytree, share_state, without_export_guards
 from torchfuse.transform.capture import Capture, Layout, capture, layout_of, state_of
+from torchfuse.transform.dispatch import Dispatch, Recipe
 from torchfuse.transform.graph import GraphWriter
 
 
@@ -38,7 +39,8 @@ def fuse(module: Any, example_inputs: Any, **options: Any) -> fx.GraphModule:
     else:
         module = _Function(module)
     given = example_inputs if isinstance(example_inputs, (tuple, list)) else [example_inputs]
-    return FusedModule(module, pytree.tree_map(layout_of, tuple(given)), resolved)
+    examples = pytree.tree_map(layout_of, tuple(given))
+    return FusedModule(Recipe(module, examples, resolved, _has_fixed_sizes(module)))
 
 
 class _Function(nn.Module):
@@ -50,8 +52,9 @@ class _Function(nn.Module):
 
 
 class FusedModule(fx.GraphModule):
-    def __init__(self, original: nn.Module, examples: tuple[Any, ...], options: Options) -> None:
-        dispatch = _Dispatch(original, examples, options)
+    def __init__(self, recipe: Recipe) -> None:
+        original, examples, options = recipe.original, recipe.examples, recipe.options
+        dispatch = Dispatch(recipe)
         traced = capture(original, examples)
         translation = translate(traced.graph, options, donate=False)
         graph = fx.Graph()
@@ -74,70 +77,42 @@ class FusedModule(fx.GraphModule):
 
         @wraps(straight)
         def forward(self: FusedModule, *args: Any, **kwargs: Any) -> Any:
-            self._dispatch.original.training = self.training
+            self._dispatch.recipe.original.training = self.training
             return self._dispatch(partial(straight, self), args, kwargs)
 
         type(self).forward = forward  # type: ignore[method-assign]
         return code
 
-    def __reduce__(self) -> Any:
-        """Kernels belong to one process, so a copy is fused afresh, through the cache."""
-        dispatch = self._dispatch
-        dispatch.original.training = self.training
-        return _restore, (dispatch.original, dispatch.examples, asdict(dispatch.options))
+    def _recipe(self) -> Recipe:
+        self._dispatch.recipe.original.training = self.training
+        return self._dispatch.recipe
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> FusedModule:
-        restore, arguments = self.__reduce__()
-        return restore(*copy.deepcopy(arguments, memo))
+    # Kernels belong to one process, so a copy is fused afresh, through the cache.
 
     def __copy__(self) -> FusedModule:
-        restore, arguments = self.__reduce__()
-        return restore(*arguments)
+        return FusedModule(self._recipe())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> FusedModule:
+        return FusedModule(copy.deepcopy(self._recipe(), memo))
+
+    def __reduce__(self) -> Any:
+        recipe = self._recipe()
+        unguarded = without_export_guards(recipe.original)
+        fixed_sizes = recipe.fixed_sizes or unguarded is not recipe.original
+        return _restore, (unguarded, recipe.examples, asdict(recipe.options), fixed_sizes)
 
 
-def _restore(original: nn.Module, examples: tuple[Any, ...], options: dict[str, Any]) -> FusedModule:
-    """Pickles name this function and `Layout`: both must stay where they are."""
-    return FusedModule(original, examples, Options.resolve(options))
+def _restore(
+    original: nn.Module, examples: tuple[Any, ...], options: dict[str, Any], fixed_sizes: bool
+) -> FusedModule:
+    """Pickles name this function, `_Function` and `Layout`: all must stay where they are."""
+    return FusedModule(Recipe(original, examples, Options.resolve(options), fixed_sizes))
 
 
-class _Dispatch:
-    """Sends a call to the fused graph if it is like the traced one, and else to torch.compile."""
-
-    def __init__(self, original: nn.Module, examples: tuple[Any, ...], options: Options) -> None:
-        self.original = original
-        self.examples = examples
-        self.options = options
-        self.signature = inspect.signature(original.forward)
-        self.signature.bind(*examples)
-        #: Whether the graph writes to its inputs, which must then not overlap.
-        self.writes = False
-        self._traced = self._describe(examples, {})[0]
-        backend = partial(compile_graph, options=asdict(options))
-        self._general = torch.compile(original, backend=backend)
-
-    def _describe(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, list[Tensor]]:
-        leaves, structure = pytree.tree_flatten((tuple(args), kwargs))
-        leaves += chain(self.original.parameters(), self.original.buffers())
-        modes = [each.training for each in self.original.modules()]
-        modes += [torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda")]
-        # By repr, 1 is not 1.0 or True, and 0.0 is not -0.0.
-        keys = [repr(x) if isinstance(x, (int, float)) else layout_of(x) for x in leaves]
-        keys = [object() if isinstance(key, Tensor) else key for key in keys]
-        return (structure, keys, modes), [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-
-    def __call__(self, fused: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if kwargs:
-            bound = self.signature.bind(*args, **kwargs)
-            args, kwargs = bound.args, bound.kwargs
-        description, tensors = self._describe(args, kwargs)
-        if (
-            description != self._traced
-            or (torch.is_grad_enabled() and any(each.requires_grad for each in tensors))
-            or (self.writes and len({t.untyped_storage().data_ptr() for t in tensors}) < len(tensors))
-        ):
-            return self._general(*args, **kwargs)
-        with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-            return fused(*args)
+def _has_fixed_sizes(module: nn.Module) -> bool:
+    nodes = module.graph.find_nodes(op="placeholder") if isinstance(module, fx.GraphModule) else []
+    traced = [value for node in nodes if isinstance(value := node.meta.get("val"), Tensor)]
+    return bool(traced) and all(isinstance(n, int) for value in traced for n in value.shape)
 
 
 def _arguments(
@@ -153,7 +128,7 @@ def _arguments(
                 node = placeholder
                 for key in path:
                     pick = getattr if isinstance(key, pytree.GetAttrKey) else operator.getitem
-                    node = graph.call_function(pick, (node, *vars(key).values()))
+                    node = graph.call_function(pick, (node, *astuple(key)))
                 yield node
 
 

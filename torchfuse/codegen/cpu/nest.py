@@ -234,7 +234,13 @@ class NestEmitter(VectorEmitter):
         sums = [f for f in sweep.reductions if f.op == "sum" and f.dtype.is_floating_point]
         is_long = not isinstance(length, int) or length > _SUM_BLOCK
         blocked = sums if is_long or self.nest.middle else []
-        totals = {f: self._accumulators(f, 1 if f in blocked else unroll) for f in sweep.reductions}
+        # Many short blocks are added up in float64, or their sum would drift in turn.
+        count = volume(self.nest.middle)
+        wide = blocked if not isinstance(count, int) or count > _SUM_BLOCK // 32 else []
+        totals = {
+            fold: self._accumulators(fold, 1 if fold in blocked else unroll, fold in wide)
+            for fold in sweep.reductions
+        }
         with self._loops(self.nest.middle), ExitStack() as blocks:
             window = "block" if blocked and is_long else ""
             if window:
@@ -243,18 +249,19 @@ class NestEmitter(VectorEmitter):
             partials = totals | {fold: self._accumulators(fold, unroll) for fold in blocked}
             self._vector_loop(partial(self._accumulate, partials, stores), unroll, window)
             for fold in blocked:
-                [total] = totals[fold]
-                self.add(f"{total} = {combined(fold, total, _pairwise(fold, partials[fold]))};")
+                [total], block = totals[fold], _pairwise(fold, partials[fold])
+                self.add(f"{total} = {total} + {f'cast<f64>({block})' if fold in wide else block};")
         for fold, names in totals.items():
             result, join = self.fresh(fold.op), combined(fold, "a", "b")
             lanes = _pairwise(fold, names)
+            lanes = f"cast<{NAMES[fold.dtype]}>({lanes})" if fold in wide else lanes
             self.add(f"const auto {result} = fold({lanes}, [](auto a, auto b) {{ return {join}; }});")
             self.bind(fold, result)
 
-    def _accumulators(self, fold: Reduction, copies: int) -> list[str]:
+    def _accumulators(self, fold: Reduction, copies: int, wide: bool = False) -> list[str]:
         names = [self.fresh(f"{fold.op}_lanes") for _ in range(copies)]
         for name in names:
-            self.add(f"auto {name} = splat<{self.lanes}>({literal(identity(fold))});")
+            self.add(f"auto {name} = splat<{self.lanes}>({'0.0' if wide else literal(identity(fold))});")
         return names
 
     def _accumulate(

@@ -1,0 +1,88 @@
+import subprocess
+from html.parser import HTMLParser
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import check, randn
+
+import torchfuse
+
+HOSTILE = 'a*/\n"\'<script>alert(1)</script>'
+
+
+def block(x, w):
+    y = F.layer_norm(x, (32,)).sin()
+    return (y @ w + y).cumsum(0)
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_the_table_has_kernels_fallbacks_and_refusals_with_their_lines():
+    text = str(torchfuse.explain(block)(randn(50, 32), randn(32, 32)))
+    assert "Kernels: 2, moving 32 kB where eager moves" in text
+    assert "cumsum: there is no rule for it" in text
+    assert "sin with add: another op must run between them" in text
+    assert "test_report.py:16: return (y @ w + y).cumsum(0)" in text
+
+
+def test_it_covers_every_graph_and_the_backward_pass_in_launch_order():
+    def function(x):
+        y = x.sin()
+        torch._dynamo.graph_break()
+        return y.softmax(0)
+
+    report = torchfuse.explain(function)(randn(40, grad=True))
+    ops = ["sin", "_softmax", "_softmax_backward_data", "cos"]
+    assert [any(f".{op}." in each for each in k.ops) for op, k in zip(ops, report.kernels, strict=True)] == [True] * 4
+
+
+def test_it_may_be_asked_more_often_than_dynamo_recompiles():
+    for size in range(2, 13):
+        [kernel] = torchfuse.explain(lambda x: x + 1)(randn(size)).kernels
+        assert kernel.bytes_moved == 8 * size
+
+
+def test_a_cpu_source_compiles_alone():
+    [kernel] = torchfuse.explain(torch.softmax)(randn(4, 40), 1).kernels
+    command = ["c++", "-std=c++17", "-fsyntax-only", "-Wno-psabi", "-x", "c++", "-"]
+    subprocess.run(command, input=kernel.source, text=True, check=True)
+
+
+def test_the_page_is_offline_and_draws_every_unit(tmp_path):
+    report = torchfuse.explain(block)(randn(50, 32, grad=True), randn(32, 32))
+    report.save(tmp_path / "plan é.html")
+    page = Page((tmp_path / "plan é.html").read_text("utf-8"))
+    assert not [tag for tag in page.tags if {"src", "href"} & set(tag[1])]
+    assert sum(tag == "rect" for tag, _ in page.tags) == len(report.kernels) + len(report.fallbacks)
+    assert all(k.body.strip() in page.text and k.steps[-1] in page.text for k in report.kernels)
+    [(tag, frame)] = Page(report._repr_html_()).tags
+    assert (tag, Page(frame["srcdoc"]).tags) == ("iframe", page.tags)
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda:sm_90"])
+def test_hostile_names_stay_text(target, tmp_path):
+    namespace = {}
+    exec(compile("def f(m, x): return (m(x) + 1).cumsum(0)", HOSTILE, "exec"), namespace)
+    model = torch.nn.Sequential()
+    model.add_module(HOSTILE, torch.nn.LayerNorm(8))
+    function = lambda x: namespace["f"](model, x)
+    with torch.no_grad():
+        check(function, randn(3, 8), target=target, aten=None)
+        report = torchfuse.explain(function, target=target)(randn(3, 8))
+    assert "script" not in report.kernels[0].source
+    report.save(tmp_path / "plan.html")
+    page = Page((tmp_path / "plan.html").read_text("utf-8"))
+    assert "<script>alert(1)" in page.text
+    assert sum(tag == "script" for tag, _ in page.tags) == 1

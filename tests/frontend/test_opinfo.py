@@ -1,0 +1,21 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize(
+    ("target", "first", "step"), [("cpu", 0, 8), ("cpu", 4, 8), ("cuda:sm_90", 2, 16)]
+)
+def test_a_slice_of_opinfo_agrees_with_eager(target, first, step):
+    arguments = ["--target", target, "--slice", str(first), str(step), "--samples", "2"]
+    command = [sys.executable, ROOT / "tests/opinfo.py", *arguments, "--dtypes", "f32", "bf16", "i32"]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    fused, _, counted = done.stdout.splitlines()[-1].split()[3:6]
+    assert int(fused) >= 0.75 * int(counted) > 0

@@ -1,0 +1,14 @@
+import pytest
+from harness import on_each_target
+from random_programs import check_seeds
+
+
+@on_each_target
+@pytest.mark.parametrize("first", range(0, 40, 10))
+def test_random_programs_agree_with_eager(first, target):
+    check_seeds(range(first, first + 10), target)
+
+
+@on_each_target
+def test_random_programs_agree_with_symbolic_sizes(target):
+    check_seeds(range(100, 106), target, dynamic=True)

@@ -1,0 +1,163 @@
+"""The backend as a user meets it: options, errors, logs, threads and processes."""
+
+import gc
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import assert_same, check, compiled, fresh, on_each_target, randn
+
+import torchfuse
+from torchfuse.backend import MODES
+from torchfuse.errors import VerificationError
+from torchfuse.frontend.rules import RULES
+
+SCRIPT = """
+import torch, torchfuse
+f = lambda x: (x * 3).softmax(1) @ x.t().sin()
+x = torch.randn(9, 50)
+torch.testing.assert_close(torch.compile(f, backend="torchfuse")(x), f(x))
+"""
+
+
+def start(**variables):
+    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1]), **variables}
+    command = [sys.executable, "-c", SCRIPT]
+    return subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True)
+
+
+def finish(process):
+    _, errors = process.communicate()
+    assert process.returncode == 0, errors
+    return errors
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"fuse": True}, "unknown torchfuse option 'fuse'; the options are target, "),
+        ({"target": "cuda:sm_1"}, "unknown torchfuse target 'cuda:sm_1'; use one of cpu, "),
+        ({"target": "hip:gfx942"}, "the tensors are on the CPU; .* set emulate=True"),
+        ({"verify": "yes"}, "must be True or False"),
+    ],
+)
+def test_a_bad_option_says_what_to_do(options, message):
+    with pytest.raises(RuntimeError, match=message):
+        torch.compile(lambda x: x + 1, backend="torchfuse", options=options)(randn(3))
+
+
+def test_a_missing_compiler_says_what_to_do(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(RuntimeError, match=r"needs a C\+\+ compiler.*set CXX"):
+        compiled(torch.sin)(randn(3))
+
+
+def test_an_argument_wins_over_the_environment(monkeypatch):
+    monkeypatch.setenv("TORCHFUSE_TARGET", "hip:gfx942")
+    for options, is_gpu in (({}, True), ({"target": "cpu"}, False)):
+        [kernel] = torchfuse.explain(torch.sin, **options)(randn(3)).kernels
+        assert ("__global__" in kernel.body) == is_gpu
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_every_mode_is_accepted(mode):
+    torch.compiler.reset()
+    function = lambda x: x.softmax(0)
+    check(function, randn(9), run=torch.compile(function, backend="torchfuse", mode=mode))
+
+
+def test_the_modes_are_torchs():
+    assert set(MODES) >= set(torch._inductor.list_mode_options())
+
+
+@on_each_target
+def test_symbolic_sizes_and_numbers_add_no_guard(target):
+    def function(x, scale, shift):
+        joined = torch.cat([x, x[:, :1] * scale], 1) + shift
+        return joined.softmax(1).view(-1) / x.shape[0], x.shape[1] * 2
+
+    run = check(function, randn(5, 7), 0.5, 3, target=target, dynamic=True, aten=None)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for shape, scale, shift in [((2, 2), 1.5, 4), ((64, 64), -2.0, 9), ((3, 5000), 0.25, 2)]:
+            [x] = fresh([randn(*shape)], target)
+            assert_same(run(x, scale, shift), function(x, scale, shift))
+
+
+@on_each_target
+def test_verify_passes_correct_kernels(target):
+    def function(x, w, running):
+        running.lerp_(x.detach().mean(0), 0.1)
+        hidden = F.layer_norm(x @ w, (64,)).softmax(0)
+        return (hidden - hidden.mean()).sum(), hidden.argmax(1), (hidden * 99).floor()
+
+    inputs = randn(50, 64, grad=True), randn(64, 64, grad=True), randn(64)
+    for dynamic in (False, True):
+        check(function, *inputs, target=target, verify=True, dynamic=dynamic, aten=None, scale=99)
+
+
+def test_verify_names_the_first_wrong_kernel_and_the_users_line(monkeypatch):
+    monkeypatch.setitem(RULES, "gelu", partial(RULES["gelu"], approximate="tanh"))
+
+    def function(x):
+        y = x.sin() @ x
+        return F.gelu(y + 1)  # the line
+
+    with pytest.raises(VerificationError) as raised:
+        compiled(function, verify=True)(randn(20, 20))
+    for text in ("kernel add_gelu_", "aten.add.Tensor, aten.gelu", "test_backend.py:", "# the line"):
+        assert text in str(raised.value)
+
+
+@on_each_target
+def test_threads_share_one_compiled_function(target):
+    function = lambda x: (x.softmax(1), x.sum(0))
+    run = compiled(function, target, dynamic=True)
+    inputs = fresh([randn(130 + 40 * k, 20 + 30 * k) for k in range(4)], target)
+    run(inputs[0])
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda x: [run(x) for _ in range(10)], inputs))
+    for x, repeats in zip(inputs, results, strict=True):
+        assert_same(repeats, [function(x)] * 10, scale=4)
+
+
+def test_100_000_calls_leak_nothing():
+    def resident_pages():
+        gc.collect()
+        return int(Path("/proc/self/statm").read_text().split()[1]), len(gc.get_objects())
+
+    x = randn(200, 2)
+    run = check(lambda x: x.sum(0), x)
+    for _ in range(1000):
+        run(x)
+    resident_pages()  # Counting the objects takes memory of its own.
+    pages, objects = resident_pages()
+    for _ in range(100_000):
+        run(x)
+    pages_after, objects_after = resident_pages()
+    assert pages_after - pages < 256
+    assert objects_after - objects < 100
+
+
+def test_eight_processes_fill_one_cache_and_a_ninth_needs_no_compiler(tmp_path):
+    folder = tmp_path / "a cache, größer"
+    counted = tmp_path / "c++ counted"
+    counted.write_text(f'#!/bin/sh\necho >> "{tmp_path}/runs"\nexec c++ "$@"\n')
+    counted.chmod(0o700)
+    variables = {"TORCHFUSE_CACHE_DIR": str(folder), "CXX": str(counted)}
+    for process in [start(**variables) for _ in range(8)]:
+        finish(process)
+    (tmp_path / "runs").unlink()
+    log = finish(start(**variables, TORCH_LOGS="+torchfuse"))
+    assert not (tmp_path / "runs").exists()
+    for stage in ("IR:", "plan:", "sections:", "source:", "program:"):
+        assert stage in log
+    for entry in folder.glob("*.torchfuse"):
+        entry.write_bytes(entry.read_bytes()[:1000])
+    finish(start(**variables))
+    assert (tmp_path / "runs").exists()

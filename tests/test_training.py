@@ -1,0 +1,105 @@
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import assert_same, check, compiled, device_of, on_each_target, randn
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from benchmarks.measure import kernels_and_fallbacks
+
+
+def leaves(*shapes, dtype=torch.float32):
+    return [randn(*shape, dtype=dtype, grad=True) for shape in shapes]
+
+
+NORMS = {
+    "layer": lambda x, w, b: F.layer_norm(x.transpose(1, 3), (12,), w, b),
+    "rms": lambda x, w, b: F.rms_norm(x.transpose(1, 3), (12,), w) + b,
+    "group": lambda x, w, b: F.silu(F.group_norm(x, 3, w, b)),
+    "instance": lambda x, w, b: F.instance_norm(x, weight=w, bias=b),
+    "batch": lambda x, w, b: F.batch_norm(x, None, None, w, b, training=True),
+    "softmax": lambda x, w, b: (x * w[:, None, None]).softmax(1) + b.softmax(0)[:, None, None],
+}
+
+
+@on_each_target
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("norm", NORMS.values(), ids=NORMS)
+def test_norms(norm, dynamic, target):
+    check(norm, *leaves((4, 12, 5, 6), (12,), (12,)), target=target, dynamic=dynamic, scale=4)
+
+
+@on_each_target
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_batch_norm_keeps_its_statistics(layout, target):
+    model = nn.BatchNorm2d(6).to(device_of(target))
+    twin, run = copy.deepcopy(model), compiled(model, target)
+    for training in (True, True, False):
+        x = randn(5, 6, 7, 8).to(device_of(target), memory_format=layout) * 2 + 1
+        model.train(training)
+        assert_same(run(x), twin.train(training)(x))
+        assert_same(model.state_dict(), twin.state_dict())
+    assert kernels_and_fallbacks(lambda: run(x))[0]
+
+
+@on_each_target
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"reduction": "none"}, {"reduction": "sum", "ignore_index": 3}, {"label_smoothing": 0.1}],
+    ids=str,
+)
+def test_cross_entropy(settings, target):
+    labels = torch.tensor([0, 3, 96, 3, settings.get("ignore_index", -100), 50])
+    function = lambda x, y, w: (F.cross_entropy(x, y, **settings), F.cross_entropy(x, y, w, **settings))
+    check(function, *leaves((6, 97)), labels, torch.rand(97), target=target)
+
+
+@on_each_target
+def test_dropout_has_eagers_mask(target):
+    function = lambda x: F.dropout(F.dropout(x.sin(), 0.3) + x, 0.5).exp()
+    check(function, *leaves((30, 40)), target=target, aten=None)
+
+
+@on_each_target
+def test_autocast(target):
+    def function(x, w):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            return F.layer_norm(F.gelu(x @ w), (16,)).softmax(-1).bfloat16()
+
+    check(function, *leaves((8, 16), (16, 16)), target=target, aten=None, scale=1000)
+
+
+def test_activation_checkpointing():
+    block = lambda x, w: F.gelu(F.layer_norm(x, (16,)) @ w)
+    function = lambda x, w: checkpoint(block, x.sin(), w, use_reentrant=False).sum(1)
+    check(function, *leaves((8, 16), (16, 16)), aten=None, scale=4)
+
+
+def test_cheap_values_are_recomputed_and_not_saved():
+    [x], saved = leaves((100, 100)), []
+    run = compiled(lambda x: (x.sin() * 2).cos().sin())
+    run(x)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        run(x)
+    assert sum(each.nbytes for each in saved) == x.nbytes
+
+
+@on_each_target
+@pytest.mark.parametrize("foreach", [False, True])
+def test_an_adamw_step_is_a_few_kernels(foreach, target):
+    ours = [nn.Parameter(randn(*s).to(device_of(target))) for s in [(30, 20), (20,), (300, 300)] * 2]
+    theirs = copy.deepcopy(ours)
+    optimizers = [torch.optim.AdamW(each, lr=0.1, foreach=foreach) for each in (ours, theirs)]
+    step = compiled(optimizers[0].step, target, fullgraph=False)
+    for _ in range(3):
+        for a, b in zip(ours, theirs, strict=True):
+            a.grad = torch.randn_like(a)
+            b.grad = a.grad.clone()
+        step()
+        optimizers[1].step()
+    assert_same(ours, theirs)
+    kernels, fallbacks = kernels_and_fallbacks(step)
+    assert kernels <= 3
+    assert not fallbacks
