@@ -78,6 +78,7 @@ template <class T> TF_INLINE T where(bool pick, T a, T b) { return pick ? a : b;
 
 // A NaN in either operand wins; of two equal operands, the first.
 template <class T> TF_INLINE T maximum(T a, T b) { return a < b || b != b ? b : a; }
+template <class T> TF_INLINE T larger(T a, T b) { return a < b ? b : a; }
 template <class T> TF_INLINE T minimum(T a, T b) { return b < a || b != b ? b : a; }
 
 template <class To, class From> TF_INLINE To cast(From a) { return To(a); }

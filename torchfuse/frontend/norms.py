@@ -16,8 +16,8 @@ Dims = Sequence[int]
 Results = tuple[Lazy | None, ...]
 
 
-def _shifted_exponentials(site: Site, x: Lazy, dims: Dims) -> tuple[Lazy, Lazy]:
-    top = site.reduce("max", x, dims)
+def _shifted_exponentials(site: Site, x: Lazy, dims: Dims, op: str = "peak") -> tuple[Lazy, Lazy]:
+    top = site.reduce(op, x, dims)
     return top, call("exp_nonpositive", x - top)
 
 
@@ -32,7 +32,7 @@ def softmax(site: Site, x: Lazy, dim: int, half_to_float: bool = False) -> Lazy:
 def safe_softmax(site: Site, x: Lazy, dim: int, dtype: Any = None) -> Lazy:
     """Gives zeros, not NaN, for a row that is masked out whole."""
     dims = dimensions(x, dim)
-    top, weights = _shifted_exponentials(site, x.to(site.dtype).widened(), dims)
+    top, weights = _shifted_exponentials(site, x.to(site.dtype).widened(), dims, "max")
     scale = site.reduce("sum", weights, dims, then=lambda total: 1 / total)
     return where(top.eq(-math.inf), 0, weights * scale)
 

@@ -45,6 +45,7 @@ OPS = {
         for name in ("lt", "le", "eq", "ne", "signbit")
     },
     **{f"bit_{name}": Op(getattr(torch, f"bitwise_{name}")) for name in ("and", "or", "xor", "not")},
+    "larger": Op(torch.fmax, exact=True),
     "shift_left": Op(torch.bitwise_left_shift, 2),
     "shift_right": Op(torch.bitwise_right_shift, 2),
     "quotient": Op(partial(torch.div, rounding_mode="trunc"), 40),
@@ -74,6 +75,8 @@ REDUCERS = {
     "sum": Reducer("add", lambda _: 0, lambda x: x.sum(-1, dtype=x.dtype)),
     "prod": Reducer("mul", lambda _: 1, lambda x: x.prod(-1, dtype=x.dtype)),
     "max": Reducer("maximum", partial(extreme, highest=False), lambda x: x.amax(-1)),
+    # A cheaper maximum that may pass over a NaN, for where the NaN reaches the result anyway.
+    "peak": Reducer("larger", partial(extreme, highest=False), lambda x: x.amax(-1)),
     "min": Reducer("minimum", partial(extreme, highest=True), lambda x: x.amin(-1)),
     "and": Reducer("bit_and", lambda _: True, lambda x: x.all(-1)),
     "or": Reducer("bit_or", lambda _: False, lambda x: x.any(-1)),

@@ -286,6 +286,8 @@ def apply(op: str, *args: Scalar) -> Scalar:
             return other
         case "div", (dividend, Const(value=float(divisor))) if _is_power_of_two(divisor):
             return apply("mul", dividend, const(1 / divisor, dtype))
+        case "exp", (Apply("sub", (x, Reduction("max", (element,)))),) if x is element:
+            op = "exp_nonpositive"
         case "check_divisor", (Const() as divisor,) if divisor.value != 0:
             return divisor
         case _, (left, right) if (folded := _fold_indices(op, left, right)) is not None:

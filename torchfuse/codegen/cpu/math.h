@@ -60,6 +60,7 @@ template <class R, class S> TF_INLINE R flip_sign(R x, S sign) {
 template <class T, int N> TF_INLINE Vec<T, N> fma(Vec<T, N> a, Vec<T, N> b, Vec<T, N> c) {
   return {fused(a.raw, b.raw, c.raw)};
 }
+TF_BINARY(add_square) { return {mad(b.raw, b.raw, a.raw)}; }
 TF_BINARY(copysign) { return {flip_sign(abs(a).raw, b.raw)}; }
 template <class T, int N> TF_INLINE Mask<N> signbit(Vec<T, N> a) {
   return lt(Vec<Signed<T>, N>{Raw<Signed<T>, N>(a.raw)}, Vec<Signed<T>, N>{});

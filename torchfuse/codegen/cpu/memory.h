@@ -246,6 +246,11 @@ TF_INLINE void scatter(S* p, Vec<Value<S>, N> v, i64 count, F offset) {
     if (lane < count) __builtin_memcpy(p + offset(lane), elements + lane, sizeof(S));
 }
 
+// A hint, so the address may lie outside any tensor.
+template <class S> TF_INLINE void prefetch(const S* p, i64 offset) {
+  __builtin_prefetch((const void*)(u64(p) + offset * sizeof(S)), 0, 2);
+}
+
 // Interleaves the low or high elements of two vectors of N, within each group of Side.
 template <int N, int Side, int High> struct Interleave {
   static constexpr int source(int i) {
@@ -278,6 +283,10 @@ static void transpose_blocks(T* to, i64 to_pitch, const T* from, i64 from_pitch,
     constexpr int side = Height > Side ? Side : Side / 2;
     if constexpr (side >= 4 && side * sizeof(T) >= 8)
       transpose_blocks<T, side, side>(to, to_pitch, from, from_pitch, rows, columns);
+    else if (rows < columns)
+      for (i64 r = 0; r < rows; ++r)
+        for (i64 c = 0; c < columns; ++c)
+          write(to + c * to_pitch + r, read(from + r * from_pitch + c));
     else
       for (i64 c = 0; c < columns; ++c)
         for (i64 r = 0; r < rows; ++r)

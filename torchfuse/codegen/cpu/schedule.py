@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from torchfuse.codegen.cpu.nest import Nest, NestEmitter
+from torchfuse.codegen.cpu.loops import Nest
+from torchfuse.codegen.cpu.nest import NestEmitter
 from torchfuse.codegen.emitter import Functions
 from torchfuse.codegen.loops import Block, Statement, call, render
 from torchfuse.codegen.schedule import (
@@ -38,8 +39,6 @@ _CACHED_ROW = 1 << 16
 _LONGEST_ROW = 1 << 20
 #: With fewer rows than this, long ones are shared between threads.
 _FEW_ROWS = 4
-#: Rows this short go across the lanes, where they need no horizontal reduction.
-_SHORT_ROW = 32
 #: Rows that are added into a set of columns one after the other.
 _COLUMN_CHUNK = 64
 _TALLEST_COLUMN = 2048
@@ -197,6 +196,8 @@ class _Planner:
         return replace(self._nest(section, section.reduced, original), kept_capacity=height * width)
 
     def _across_lanes(self, original: Section) -> Nest | None:
+        """Rows of about one vector go side by side, where they need no horizontal reduction."""
+        short = self.target.vector_bytes // 4 * 5 // 4
         if original.kind != "row" or len(original.reduced) > 1 or not original.parallel:
             return None
         [row], across = original.reduced, original.parallel[-1]
@@ -207,10 +208,10 @@ class _Planner:
             hint(across.extent) < 16
             or len(tiles) > MAX_TILES
             or any(row in each.axes and each not in tiles for each in strided)
-            or not self.sizes.at_most(row.extent, _SHORT_ROW)
+            or not self.sizes.at_most(row.extent, short)
         ):
             return None
         side = _TRANSPOSED_TILE
         section, _ = self._at_most(section, across, side)
-        nest = self._nest(through_tiles(section, row, (_SHORT_ROW, side, side)), (row,), original)
-        return replace(nest, kept_capacity=_SHORT_ROW * side)
+        nest = self._nest(through_tiles(section, row, (short, side, side)), (row,), original)
+        return replace(nest, kept_capacity=short * side)

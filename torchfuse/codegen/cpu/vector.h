@@ -209,6 +209,7 @@ TF_BINARY(maximum) {
   if constexpr (is_float<T>) return {b.raw != b.raw ? b.raw : at_least(a.raw, b.raw)};
   else return {a.raw < b.raw ? b.raw : a.raw};
 }
+TF_BINARY(larger) { return {at_least(a.raw, b.raw)}; }
 TF_BINARY(minimum) {
   if constexpr (is_float<T>) return {b.raw != b.raw ? b.raw : at_most(a.raw, b.raw)};
   else return {b.raw < a.raw ? b.raw : a.raw};

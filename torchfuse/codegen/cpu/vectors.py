@@ -25,7 +25,7 @@ from torchfuse.kernel.section import TILE
 
 #: These give a NaN operand back, or the default NaN.
 _KEEP_NAN_BITS = {
-    *"add sub mul div fma neg abs sqrt maximum minimum where cast sum max min".split(),
+    *"add sub mul div fma neg abs sqrt maximum minimum where cast sum max peak min".split(),
     *"exp exp_nonpositive sigmoid tanh erf normal_cdf".split(),
 }
 

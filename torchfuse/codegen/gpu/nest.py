@@ -24,7 +24,7 @@ from torchfuse.kernel.section import TILE, Section, is_in_place
 from torchfuse.kernel.size_class import SizeClass
 from torchfuse.kernel.sweeps import Sweep, column_reduction, keep_between, plan_sweeps
 
-_REDUCERS = {"argmax": "ArgMax", "argmin": "ArgMin"}
+_REDUCERS = {"peak": "Max", "argmax": "ArgMax", "argmin": "ArgMin"}
 
 
 @dataclass(frozen=True)

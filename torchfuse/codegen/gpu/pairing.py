@@ -27,8 +27,9 @@ def _paired(fold: Reduction) -> dict[Scalar, Scalar] | None:
         return const(value, fold.dtype)
 
     match fold.op, fold.values[0]:
-        case "sum", Apply("exp" | "exp_nonpositive", (Apply("sub", (x, top)),)) if top is sibling(
-            "max", x
+        case "sum", Apply("exp" | "exp_nonpositive", (Apply("sub", (x, top)),)) if top in (
+            sibling("max", x),
+            sibling("peak", x),
         ):
             peak, total = state_of(sibling("softmax", x, number(1)))
             all_masked = apply("eq", peak, number(-math.inf))
