@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,11 +13,14 @@ import torch
 from torchfuse.fusion.pattern import Pattern
 from torchfuse.fusion.plan import Partition
 from torchfuse.ir.graph import Graph, op_name
-from torchfuse.ir.index import Symbol, symbols_in
+from torchfuse.ir.index import Axis, Symbol, hint, symbols_in
 from torchfuse.ir.scalar import Load, Scalar, Store, keeping_checks
 from torchfuse.ir.term import Rewriter, Term
 from torchfuse.kernel.grouping import group
 from torchfuse.kernel.section import IN_PLACE, INPUT, OUTPUT, Section
+from torchfuse.kernel.size_class import SizeClass
+
+_SHORT_ROW = 128
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Kernel:
     parameters: tuple[Parameter, ...]
     #: As the patterns have them, before grouping.
     nests: tuple[Section, ...]
+    symbols: tuple[Symbol, ...]
     ops: tuple[str, ...]
     device: torch.device
     prefer_columns: bool | None
@@ -41,9 +45,19 @@ class Kernel:
     def sections(self) -> list[Section]:
         return [piece for nest in self.nests for piece in group(nest, self.prefer_columns)]
 
-    @cached_property
-    def symbols(self) -> list[Symbol]:
-        return symbols_in(term for nest in self.nests for term in (*nest.axes, *nest.stores))
+    def with_short_rows_fixed(self, sizes: SizeClass) -> Kernel:
+        """Loops around a short row of unknown length cost as much as its work, and such a length
+        seldom changes. So the first variant takes it for a constant.
+        """
+        rows = [each.axes[-1].extent for each in self.sections if len(each.axes) > 1]
+        short = symbols_in(row for row in rows if hint(row) <= _SHORT_ROW)
+        axes = {each for nest in self.nests for each in nest.axes}
+        if not short or any(hint(each.extent) < 2 for each in axes):
+            return self
+        values = {symbol: sizes.exactly(symbol) for symbol in short}
+        fixed = {each: Axis(each.name, Rewriter(values)(each.extent)) for each in axes}
+        nests = [nest.rewritten(values | fixed, map(fixed.__getitem__, nest.axes)) for nest in self.nests]
+        return replace(self, nests=tuple(nests))
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.sections))
@@ -71,7 +85,8 @@ def build_kernel(
     members = sorted(partition.members.values(), key=lambda value: graph.position[value.name])
     ops = tuple(dict.fromkeys(op_name(member.origin) for member in members))
     live = tuple(nest for nest in nests if nest.stores)
-    return Kernel(tuple(parameters.values()), live, ops, device, prefer_columns), arguments
+    symbols = tuple(symbols_in(term for nest in live for term in (*nest.axes, *nest.stores)))
+    return Kernel(tuple(parameters.values()), live, symbols, ops, device, prefer_columns), arguments
 
 
 def _section(pattern: Pattern, results: tuple[str, ...], names: Mapping[str, str]) -> Section:

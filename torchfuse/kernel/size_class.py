@@ -26,6 +26,10 @@ class SizeClass:
         self._guards[f"{size} {'<=' if holds else '>'} {limit}"] = None
         return holds
 
+    def exactly(self, symbol: Symbol) -> int:
+        self._guards[f"{symbol} == {self.values[symbol]}"] = None
+        return self.values[symbol]
+
     def divides(self, unit: int, size: Index) -> bool:
         if isinstance(size, int) or exact_quotient(size, unit) is not None:
             return not isinstance(size, int) or size % unit == 0

@@ -35,7 +35,9 @@ class Toolchain:
 
 def schedule_for(kernel: Kernel, target: Target, sizes: SizeClass | None = None) -> Schedule:
     """By default, for the sizes that were traced."""
-    sizes = sizes or SizeClass({symbol: symbol.hint for symbol in kernel.symbols})
+    if sizes is None:
+        sizes = SizeClass({symbol: symbol.hint for symbol in kernel.symbols})
+        kernel = kernel.with_short_rows_fixed(sizes)
     if isinstance(target, CpuTarget):
         return cpu.schedule(kernel, target, sizes)
     return gpu.schedule(kernel, target, sizes)
