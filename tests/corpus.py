@@ -76,7 +76,9 @@ def update_all(*tensors):
 
 def _several(dtypes, name, dim, shape, reaches):
     return {
-        f"{name} of {str(dtype)[6:]}": Entry(all_reductions(dim), whole(*shape, dtype=dtype), reaches, vectors=dtype.itemsize > 1)
+        f"{name} of {str(dtype)[6:]}": Entry(
+            all_reductions(dim), whole(*shape, dtype=dtype), reaches, vectors=dtype.itemsize > 1
+        )
         for dtype in dtypes
     }
 

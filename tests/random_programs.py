@@ -13,14 +13,18 @@ import torch.nn.functional as F
 from harness import assert_same, compiled, fresh
 
 SIZES = [1, 2, 2, 3, 3, 4, 4, 5, 6, 8, 9, 12, 16, 17, 24, 40, 67, 130, 300]
-_LARGEST = 60_000
+LONG_SIZES = [128, 300, 1030, 2500, 9000, 40_000]
+_LARGEST = 400_000
 _EXACT = 2**14
 
 
 def _shape(rng):
+    is_long = rng.random() < 0.4
     while True:
         shape = [rng.choice(SIZES) for _ in range(rng.choice([1, 2, 2, 2, 3, 3, 4]))]
-        if math.prod(shape) <= _LARGEST / 4:
+        if is_long:  # Far enough to be unrolled, tiled, threaded and split.
+            shape[rng.randrange(len(shape))] = rng.choice(LONG_SIZES)
+        if is_long * 20_000 <= math.prod(shape) <= (_LARGEST / 2 if is_long else 15_000):
             return shape
 
 
@@ -156,6 +160,8 @@ if __name__ == "__main__":
                     check_seeds([seed], *settings)
                 except Exception as error:
                     failures += 1
-                    print(f"--- seed {seed}: {type(error).__name__}: {str(error)[:1500]}", flush=True)
+                    print(
+                        f"--- seed {seed}: {type(error).__name__}: {str(error)[:1500]}", flush=True
+                    )
             print(f"seeds {start} to {start + 9} failed", flush=True)
     sys.exit(failures and f"{failures} programs failed")

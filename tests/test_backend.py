@@ -110,7 +110,12 @@ def test_verify_names_the_first_wrong_kernel_and_the_users_line(monkeypatch):
 
     with pytest.raises(VerificationError) as raised:
         compiled(function, verify=True)(randn(20, 20))
-    for text in ("kernel add_gelu_", "aten.add.Tensor, aten.gelu", "test_backend.py:", "# the line"):
+    for text in (
+        "kernel add_gelu_",
+        "aten.add.Tensor, aten.gelu",
+        "test_backend.py:",
+        "# the line",
+    ):
         assert text in str(raised.value)
 
 

@@ -52,7 +52,10 @@ def test_batch_norm_keeps_its_statistics(layout, target):
 )
 def test_cross_entropy(settings, target):
     labels = torch.tensor([0, 3, 96, 3, settings.get("ignore_index", -100), 50])
-    function = lambda x, y, w: (F.cross_entropy(x, y, **settings), F.cross_entropy(x, y, w, **settings))
+    function = lambda x, y, w: (
+        F.cross_entropy(x, y, **settings),
+        F.cross_entropy(x, y, w, **settings),
+    )
     check(function, *leaves((6, 97)), labels, torch.rand(97), target=target)
 
 
@@ -89,7 +92,9 @@ def test_cheap_values_are_recomputed_and_not_saved():
 @on_each_target
 @pytest.mark.parametrize("foreach", [False, True])
 def test_an_adamw_step_is_a_few_kernels(foreach, target):
-    ours = [nn.Parameter(randn(*s).to(device_of(target))) for s in [(30, 20), (20,), (300, 300)] * 2]
+    ours = [
+        nn.Parameter(randn(*s).to(device_of(target))) for s in [(30, 20), (20,), (300, 300)] * 2
+    ]
     theirs = copy.deepcopy(ours)
     optimizers = [torch.optim.AdamW(each, lr=0.1, foreach=foreach) for each in (ours, theirs)]
     step = compiled(optimizers[0].step, target, fullgraph=False)

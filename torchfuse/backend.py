@@ -31,7 +31,9 @@ def compile_graph(
         raise TorchfuseError(f"unknown mode {mode!r}; the modes are {', '.join(MODES)}")
     # Resolved now: the backward graph compiles later, perhaps on another thread.
     resolved = Options.resolve(options or {})
-    return through_autograd(lambda graph, _: compile_module(graph, resolved))(module, example_inputs)
+    return through_autograd(lambda graph, _: compile_module(graph, resolved))(
+        module, example_inputs
+    )
 
 
 def through_autograd(

@@ -98,7 +98,9 @@ def test_indices_are_64_bit_only_past_2_to_the_31(nvrtc):
     for rows, index in ((1 << 15, "i32 block"), (1 << 17, "i64 block")):
         x = torch.zeros(1, 1 << 15).expand(rows, -1)
         with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True) as mode:
-            graph = torch.fx.experimental.proxy_tensor.make_fx(lambda x: (x + 1,))(mode.from_tensor(x))
+            graph = torch.fx.experimental.proxy_tensor.make_fx(lambda x: (x + 1,))(
+                mode.from_tensor(x)
+            )
         options = torchfuse.options.Options(target="cuda:sm_90")
         [schedule] = torchfuse.pipeline.translate(graph, options).schedules.values()
         assert index in schedule.text

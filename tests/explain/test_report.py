@@ -8,7 +8,7 @@ from harness import check, randn
 
 import torchfuse
 
-HOSTILE = 'a*/\n"\'<script>alert(1)</script>'
+HOSTILE = "a*/\n\"'<script>alert(1)</script>"
 
 
 def block(x, w):
@@ -45,7 +45,9 @@ def test_it_covers_every_graph_and_the_backward_pass_in_launch_order():
 
     report = torchfuse.explain(function)(randn(40, grad=True))
     ops = ["sin", "_softmax", "_softmax_backward_data", "cos"]
-    assert [any(f".{op}." in each for each in k.ops) for op, k in zip(ops, report.kernels, strict=True)] == [True] * 4
+    assert [
+        any(f".{op}." in each for each in k.ops) for op, k in zip(ops, report.kernels, strict=True)
+    ] == [True] * 4
 
 
 def test_it_may_be_asked_more_often_than_dynamo_recompiles():

@@ -64,7 +64,8 @@ def test_integers_wrap_and_round_as_in_eager(dtype, target):
 
 
 @pytest.mark.parametrize(
-    ("shape", "dim"), [((1 << 22,), 0), ((1 << 20, 4), 0), ((5, 1 << 19), 1), ((50000, 5, 9), (0, 2))]
+    ("shape", "dim"),
+    [((1 << 22,), 0), ((1 << 20, 4), 0), ((5, 1 << 19), 1), ((50000, 5, 9), (0, 2))],
 )
 def test_long_sums_do_not_drift(shape, dim):
     x = torch.full(shape, 0.1)
@@ -77,6 +78,12 @@ def test_variance_survives_a_large_mean(target):
     [x] = fresh([randn(4, 3000) + 1e4], target)
     got = compiled(lambda x: x.var(1), target)(x)
     torch.testing.assert_close(got.double(), x.double().var(1), rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("rows", [64, 127, 259])
+def test_every_row_reaches_a_wide_column_sum(rows):
+    x = torch.randint(9, (rows, 300)).float()
+    check(lambda x: torch.cat([x, x * 2, -x], 1).sum(0), x, kernels=1, scale=0)
 
 
 def test_the_bits_do_not_depend_on_the_number_of_threads():

@@ -13,7 +13,15 @@ ROOT = Path(__file__).parents[2]
 )
 def test_a_slice_of_opinfo_agrees_with_eager(target, first, step):
     arguments = ["--target", target, "--slice", str(first), str(step), "--samples", "2"]
-    command = [sys.executable, ROOT / "tests/opinfo.py", *arguments, "--dtypes", "f32", "bf16", "i32"]
+    command = [
+        sys.executable,
+        ROOT / "tests/opinfo.py",
+        *arguments,
+        "--dtypes",
+        "f32",
+        "bf16",
+        "i32",
+    ]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
     done = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
     assert done.returncode == 0, done.stdout + done.stderr

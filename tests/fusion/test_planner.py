@@ -36,7 +36,11 @@ def test_the_trackers_log_replays_to_the_same_partition(first):
             again = replay(fused.graph, partition.steps)
             assert (again.kind, again.results) == (partition.kind, partition.results)
             for ours, theirs in zip(again.patterns, partition.patterns, strict=True):
-                assert (ours.axes, ours.homes, ours.reads) == (theirs.axes, theirs.homes, theirs.reads)
+                assert (ours.axes, ours.homes, ours.reads) == (
+                    theirs.axes,
+                    theirs.homes,
+                    theirs.reads,
+                )
             replayed += 1
     assert replayed >= 20
 

@@ -115,7 +115,10 @@ def test_numbers_nested_inputs_and_structured_outputs():
     constant = randn(8)
 
     def function(pair, scale):
-        return {"sum": pair["a"] * scale + pair["b"][0] + constant, "rest": [None, 3, pair["a"][1:]]}
+        return {
+            "sum": pair["a"] * scale + pair["b"][0] + constant,
+            "rest": [None, 3, pair["a"][1:]],
+        }
 
     pair = {"a": randn(8), "b": [randn(8)]}
     fused = torchfuse.fuse(function, (pair, 2))
@@ -147,7 +150,9 @@ def test_mutation_training_mode_and_overlap():
 
 def test_a_gpu_target_in_the_emulator_with_verify():
     x = randn(5, 40)
-    fused = torchfuse.fuse(lambda x: x.softmax(1), (x,), target="hip:gfx942", emulate=True, verify=True)
+    fused = torchfuse.fuse(
+        lambda x: x.softmax(1), (x,), target="hip:gfx942", emulate=True, verify=True
+    )
     assert "__global__" in partitions(fused)[0].source
     assert_same(fused(x), x.softmax(1))
 

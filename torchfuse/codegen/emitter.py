@@ -69,6 +69,8 @@ class Emitter:
         self.used: dict[str, str] = {}
         #: How to get a term back, in any innermost block, without computing it again.
         self.stand_ins: dict[Term, str] = {}
+        #: Loads of memory that the loop writes, which must stay in the block that asks for them.
+        self.changing: set[Term] = set()
         self._roles: Counter[str] = Counter()
         self._blocks = [Block("")]
         self._scopes: list[list[Term]] = [[]]
@@ -123,7 +125,10 @@ class Emitter:
         """The variable or literal that holds a scalar; for an index, its source."""
         for term in walk([root], self._is_available):
             assert not isinstance(term, Axis), f"{term} is used outside its loop"
-            depth = max((self._known[c][1] for c in term.children if isinstance(c, Term)), default=0)
+            depth = max(
+                (self._known[c][1] for c in term.children if isinstance(c, Term)), default=0
+            )
+            depth = len(self._blocks) - 1 if term in self.changing else depth
             if isinstance(term, Const):
                 self.bind(term, literal(term), 0)
             elif isinstance(term, Apply) and term.op == "cast" and term.args[0].dtype in HALVES:
@@ -173,7 +178,9 @@ class Emitter:
     def check(self, index: str, size: Index) -> str:
         return f"check_index({index}, {self.index(size)}{self.check_arguments})"
 
-    def applied(self, op: str, source: torch.dtype, result: torch.dtype, operands: list[str]) -> str:
+    def applied(
+        self, op: str, source: torch.dtype, result: torch.dtype, operands: list[str]
+    ) -> str:
         if op == "cast":
             return f"{'round_to' if result in HALVES else 'cast'}<{NAMES[result]}>({operands[0]})"
         if op == "check_divisor":

@@ -71,7 +71,9 @@ def _describe(report: Report, title: str, translation: Translation) -> None:
             report.kernels.append(entry := _kernel(translation, unit, counted))
         elif unit.reason:
             origin = unit.origin
-            report.fallbacks.append(entry := Fallback(op_name(origin), unit.reason, source_line(origin)))
+            report.fallbacks.append(
+                entry := Fallback(op_name(origin), unit.reason, source_line(origin))
+            )
         if entry:
             outline.edges += [(source, len(outline.units)) for source in sorted(sources)]
             sources = {len(outline.units)}
@@ -114,7 +116,9 @@ def _kernel(translation: Translation, partition: Partition, counted: set[fx.Node
 
 def _traffic(node: fx.Node) -> Iterator[int]:
     """The least that eager moves for one op: each operand and result once."""
-    for tensor in pytree.tree_leaves([each.meta.get("val") for each in (*node.all_input_nodes, node)]):
+    for tensor in pytree.tree_leaves(
+        [each.meta.get("val") for each in (*node.all_input_nodes, node)]
+    ):
         if isinstance(tensor, torch.Tensor):
             steps = zip(tensor.shape, tensor.stride(), strict=True)
             yield tensor.itemsize * math.prod(traced_value(n) for n, s in steps if traced_value(s))

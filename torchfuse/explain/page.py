@@ -39,7 +39,9 @@ def render(report: Report) -> str:
         size=reports.size_text,
         short=reports.short,
         op_list=reports.op_list,
-        shorten=lambda text: textwrap.shorten(text, 30, placeholder=" …") if " " in text else text[:30],
+        shorten=lambda text: (
+            textwrap.shorten(text, 30, placeholder=" …") if " " in text else text[:30]
+        ),
         highlight=lambda text: pygments.highlight(text, CudaLexer(), formatter),
     )
     return environment.get_template("page.html").render(
@@ -59,7 +61,11 @@ def _drawing(outline: GraphOutline, numbers: dict[int, int]) -> dict[str, Any]:
     graph.add_nodes_from(range(len(outline.units)))
     graph.add_edges_from(outline.edges)
     layers = map(sorted, networkx.topological_generations(graph))
-    rows = [layer[k : k + _UNITS_ACROSS] for layer in layers for k in range(0, len(layer), _UNITS_ACROSS)]
+    rows = [
+        layer[k : k + _UNITS_ACROSS]
+        for layer in layers
+        for k in range(0, len(layer), _UNITS_ACROSS)
+    ]
     width = max(map(len, rows)) * _COLUMN + 48
     boxes = {}
     for y, row in enumerate(rows):

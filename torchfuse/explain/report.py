@@ -122,7 +122,9 @@ def _table(report: Report) -> Iterator[str]:
     if report.kernels:
         yield ""
         for row in rows:
-            yield "  ".join(f"{c:{side}{w}}" for c, side, w in zip(row, "><<>><", widths, strict=True))
+            yield "  ".join(
+                f"{c:{side}{w}}" for c, side, w in zip(row, "><<>><", widths, strict=True)
+            )
     left = [(f"{short(each.op)}: {each.reason}", each.source_line) for each in report.fallbacks]
     refused = [
         (f"{short(each.producer)} with {short(each.consumer)}: {each.reason}", each.source_line)

@@ -13,7 +13,7 @@ from torchfuse.torch_private import OpOverload, is_composite, returns_alias, wri
 aten = torch.ops.aten
 
 _UNDECLARED_VIEWS = (aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes)
-_SCATTERS = "index_put index_copy index_add index_fill scatter scatter_add scatter_reduce".split()
+_SCATTERS = ["index_put", "index_copy", "index_add", "index_fill", "scatter", "scatter_add", "scatter_reduce"]
 
 
 def is_view(node: fx.Node) -> bool:

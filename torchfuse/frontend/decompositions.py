@@ -19,11 +19,7 @@ from torchfuse.torch_private import OpOverload, get_decompositions, written_argu
 
 aten = torch.ops.aten
 
-BY_TORCH = """
-    nll_loss_forward nll_loss2d_forward binary_cross_entropy_with_logits smooth_l1_loss
-    smooth_l1_loss_backward huber_loss huber_loss_backward soft_margin_loss glu glu_backward
-    logit_backward pixel_shuffle pixel_unshuffle channel_shuffle rot90 _weight_norm_interface
-""".split()
+BY_TORCH = ["nll_loss_forward", "nll_loss2d_forward", "binary_cross_entropy_with_logits", "smooth_l1_loss", "smooth_l1_loss_backward", "huber_loss", "huber_loss_backward", "soft_margin_loss", "glu", "glu_backward", "logit_backward", "pixel_shuffle", "pixel_unshuffle", "channel_shuffle", "rot90", "_weight_norm_interface"]
 
 
 def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:

@@ -27,7 +27,7 @@ MAX_RANK = 16
 #: Dynamo and AOTAutograd put these in graphs; other prims differ from their ATen namesakes.
 _PRIMS = ("convert_element_type", "fma")
 _NUMBERS = (bool, int, float, *SYMBOLIC)
-_ALLOCATIONS = "empty empty_like empty_strided empty_permuted new_empty new_empty_strided".split()
+_ALLOCATIONS = ["empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"]
 
 
 def lower(module: fx.GraphModule, devices: Collection[torch.device]) -> Graph:
@@ -301,7 +301,9 @@ class _Lowering:
         return self.graph.values[self._view_of(node).base].memory
 
     def _call(self, node: fx.Node, reason: str | None) -> None:
-        call = Call(name=node.name + ".call", origin=node, arguments=self._views_of(node), reason=reason)
+        call = Call(
+            name=node.name + ".call", origin=node, arguments=self._views_of(node), reason=reason
+        )
         memories = [self._memory_of(each) for each in node.all_input_nodes]
         self.builder.append(call, memories)
         source = aliasing.aliased(node)
@@ -315,7 +317,14 @@ class _Lowering:
                 layout = {"shape": old.shape, "strides": old.strides}
                 name = self.builder.fresh_name(node)
                 self.builder.add_buffer(
-                    Buffer(name=name, origin=node, overwrites=old.name, call=call.name, **fields, **layout)  # type: ignore[arg-type]
+                    Buffer(
+                        name=name,
+                        origin=node,
+                        overwrites=old.name,
+                        call=call.name,
+                        **fields,
+                        **layout,
+                    )  # type: ignore[arg-type]
                 )
         result, memory = node.meta.get("val"), source and self._memory_of(source)
         if isinstance(result, (list, tuple)):

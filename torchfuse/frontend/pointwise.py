@@ -54,12 +54,9 @@ def _common_dtype(traced: Sequence[Any]) -> torch.dtype:
 
 BOTH = (0, 1)
 
-for _name in (
-    "neg sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh "
-    "asinh acosh atanh erf erfc lgamma sigmoid mul gcd"
-).split():
+for _name in ["neg", "sqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "erfc", "lgamma", "sigmoid", "mul", "gcd"]:
     pointwise(_name)(partial(call, _name))
-for _name in "maximum minimum copysign hypot atan2".split():
+for _name in ["maximum", "minimum", "copysign", "hypot", "atan2"]:
     pointwise(_name, rounded=BOTH)(partial(call, _name))
 for _name in ("and", "or", "xor", "not"):
     pointwise(f"bitwise_{_name}")(partial(call, f"bit_{_name}"))

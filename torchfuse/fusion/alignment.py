@@ -9,7 +9,15 @@ from itertools import islice
 from torchfuse.fusion.pattern import Pattern
 from torchfuse.fusion.refusal import Refusal
 from torchfuse.ir.index import Axis, Index, at_most, by_varying_part, hint
-from torchfuse.ir.layout import Shape, finer_axes, flatten, index_at, is_injective, offset_at, volume
+from torchfuse.ir.layout import (
+    Shape,
+    finer_axes,
+    flatten,
+    index_at,
+    is_injective,
+    offset_at,
+    volume,
+)
 from torchfuse.ir.term import Rewriter, axes_of
 
 #: One element of one value, by its offset in the host's axes and in the guest's.

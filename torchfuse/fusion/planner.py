@@ -219,7 +219,9 @@ class _Planner:
         units: list[Partition | Call] = []
         for unit in in_order([*self.units.kernels, *self.units.calls]):
             stored = [name for each in unit.patterns for name in each.homes]
-            stored = sorted(filter(self.units.is_stored, stored), key=self.graph.position.__getitem__)
+            stored = sorted(
+                filter(self.units.is_stored, stored), key=self.graph.position.__getitem__
+            )
             if unit.call or stored:
                 units.append(unit.call or Partition(tuple(unit.patterns), tuple(stored)))
         final = {pattern: unit for unit in self.units.kernels for pattern in unit.patterns}

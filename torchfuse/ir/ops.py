@@ -44,7 +44,9 @@ OPS = {
         name: Op(getattr(torch, name), gives_bool=True)
         for name in ("lt", "le", "eq", "ne", "signbit")
     },
-    **{f"bit_{name}": Op(getattr(torch, f"bitwise_{name}")) for name in ("and", "or", "xor", "not")},
+    **{
+        f"bit_{name}": Op(getattr(torch, f"bitwise_{name}")) for name in ("and", "or", "xor", "not")
+    },
     "larger": Op(torch.fmax, exact=True),
     "shift_left": Op(torch.bitwise_left_shift, 2),
     "shift_right": Op(torch.bitwise_right_shift, 2),

@@ -56,7 +56,9 @@ class Kernel:
             return self
         values = {symbol: sizes.exactly(symbol) for symbol in short}
         fixed = {each: Axis(each.name, Rewriter(values)(each.extent)) for each in axes}
-        nests = [nest.rewritten(values | fixed, map(fixed.__getitem__, nest.axes)) for nest in self.nests]
+        nests = [
+            nest.rewritten(values | fixed, map(fixed.__getitem__, nest.axes)) for nest in self.nests
+        ]
         return replace(self, nests=tuple(nests))
 
     def __str__(self) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby
 
-from torchfuse.ir.index import Axis, Expr, Sum, Index, at_most, axis, by_varying_part, is_size
+from torchfuse.ir.index import Axis, Expr, Index, Sum, at_most, axis, by_varying_part, is_size
 from torchfuse.ir.layout import by_stride, finer_axes
 from torchfuse.ir.scalar import NonNegative, Reduction
 from torchfuse.ir.term import find, walk
@@ -40,7 +40,10 @@ def _cut_at_regions(section: Section) -> list[Section]:
             continue
         whole, at = cut
         low, high = axis(whole.name, at), axis(whole.name, whole.extent - at)
-        first, second = piece.substituted(whole, low, low), piece.substituted(whole, at + high, high)
+        first, second = (
+            piece.substituted(whole, low, low),
+            piece.substituted(whole, at + high, high),
+        )
         if low == high and len(piece.stores) <= _MAX_PIECES // 2:
             # Equal halves often read each other's data, so they share one pass.
             pending.append(replace(first, stores=first.stores + second.stores))

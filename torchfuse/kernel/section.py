@@ -43,7 +43,9 @@ class Transpose(Term):
         return self.start, self.stride, self.rows, self.columns
 
     def rebuild(self, children: Sequence[Index]) -> Transpose:
-        return Transpose(self.buffer, self.tile, self.dtype, self.is_store, self.capacity, *children)
+        return Transpose(
+            self.buffer, self.tile, self.dtype, self.is_store, self.capacity, *children
+        )
 
 
 @dataclass(frozen=True)
@@ -120,7 +122,11 @@ class Section:
         section = rest.substituted(whole, across * size + within, across, within)
         if limit is not None:
             assert exact, "a ragged axis is tiled only into whole vectors"
-            return replace(section, limits=(*section.limits, (across, limit // size))), across, within
+            return (
+                replace(section, limits=(*section.limits, (across, limit // size))),
+                across,
+                within,
+            )
         edge = ((within, whole.extent - across * size),) if ragged else ()
         return replace(section, limits=section.limits + edge), across, within
 
@@ -139,7 +145,9 @@ class Section:
         shown: dict[Any, Any] = {}
         for term in walk(self.stores, lambda term: isinstance(term, Expr)):
             parts = [shown.get(child, child) for child in term.children]
-            shown[term] = term.rebuild(parts) if isinstance(term, (Apply, Reduction, Store)) else term
+            shown[term] = (
+                term.rebuild(parts) if isinstance(term, (Apply, Reduction, Store)) else term
+            )
             if isinstance(term, Store):
                 lines.append(f"  {shown[term]}")
             elif isinstance(term, Reduction) or (isinstance(term, Apply) and uses[term] > 1):

@@ -172,7 +172,10 @@ def _launcher_source(
 def _spans(*tensors: torch.Tensor) -> list[tuple[int, int]]:
     """The memory that the emulator lets a kernel touch."""
     return [
-        (t.data_ptr(), t.itemsize * (1 + sum((n - 1) * s for n, s in zip(t.shape, t.stride(), strict=True))))
+        (
+            t.data_ptr(),
+            t.itemsize * (1 + sum((n - 1) * s for n, s in zip(t.shape, t.stride(), strict=True))),
+        )
         for t in tensors
         if t.numel()
     ]

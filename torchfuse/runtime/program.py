@@ -98,7 +98,9 @@ class _Writer:
             if isinstance(value, Buffer) and value.call:
                 self.made_by.setdefault(value.call, []).append(value)
         self.addressed = {name for partition in plan.partitions for name in partition.operands}
-        views = [v for unit in plan.units if isinstance(unit, Call) for v in unit.arguments.values()]
+        views = [
+            v for unit in plan.units if isinstance(unit, Call) for v in unit.arguments.values()
+        ]
         self.addressed.update(view.base for view in views if not self._is_whole(view))
         self.addressed.update(view.base for view in self.graph.outputs.values())
 
@@ -115,7 +117,9 @@ class _Writer:
         return "\n    ".join(["def run(inputs):", *self._with_frees()])
 
     def _with_frees(self) -> Iterable[str]:
-        last_use = {name: k for k, line in enumerate(self.lines) for name in _VARIABLE.findall(line)}
+        last_use = {
+            name: k for k, line in enumerate(self.lines) for name in _VARIABLE.findall(line)
+        }
         dying: dict[int, list[str]] = {}
         for name, k in last_use.items():
             dying.setdefault(k, []).append(name)
@@ -205,7 +209,11 @@ class _Writer:
 
     def _conform(self, value: Value) -> None:
         if value.name in self.addressed and not getattr(value, "by_value", False):
-            name, shape, strides = self.values[value.name], _tuple(value.shape), _tuple(value.strides)
+            name, shape, strides = (
+                self.values[value.name],
+                _tuple(value.shape),
+                _tuple(value.strides),
+            )
             differs = f"{name}.stride() != {strides} or {name}.shape != {shape} or {name}.dtype is not {value.dtype}"
             conformed = f"conform({name}, {shape}, {strides}, {value.dtype})"
             self.lines.append(f"{name} = {conformed} if {differs} else {name}")
@@ -222,14 +230,18 @@ class _Writer:
                 self.values[value.name] = self._value(value.overwrites)
                 continue
             picked = "".join(f"[{k}]" for k in value.position)
-            self.values[value.name] = self._assign(value.name, result + picked) if picked else result
+            self.values[value.name] = (
+                self._assign(value.name, result + picked) if picked else result
+            )
             self._conform(value)
 
     def _verified_launch(self, partition: Partition, verifier: Verifier) -> None:
         inputs, outputs = verifier.subgraph.inputs, verifier.subgraph.outputs
         views = {node: view for node, view in inputs.items() if view}
         checker = self._constant(verifier, "verifier")
-        expected = self._assign("expected", f"{checker}.expect{self._argument(tuple(inputs), views)}")
+        expected = self._assign(
+            "expected", f"{checker}.expect{self._argument(tuple(inputs), views)}"
+        )
         self._launch(partition)
         results = _tuple([expected, *(self._tensor(view) for _, view in outputs)])
         self.lines.append(f"{checker}.compare{results}")
@@ -243,7 +255,9 @@ class _Writer:
             old = self.graph.values[self.reused[name]]
             self.values[name] = self._value(old.name)
             if (old.shape, old.strides) != (value.shape, value.strides):
-                self.values[name] = self._assign(name, self._viewed(name, value.shape, value.strides))
+                self.values[name] = self._assign(
+                    name, self._viewed(name, value.shape, value.strides)
+                )
         call = self.calls[partition]
         arguments = [*map(self._value, call.arguments), *map(str, call.symbols)]
         self.lines.append(f"{self._constant(call.launch, 'kernel')}({', '.join(arguments)})")

@@ -45,7 +45,9 @@ class Verifier:
         return [self.subgraph.module(*map(prepare, inputs)) for prepare in runs]
 
     def compare(self, expected: list[Sequence[Tensor]], *results: Tensor) -> None:
-        for (node, _), got, want, *nearby in zip(self.subgraph.outputs, results, *expected, strict=True):
+        for (node, _), got, want, *nearby in zip(
+            self.subgraph.outputs, results, *expected, strict=True
+        ):
             wrong = _differs(got, want, nearby)
             if wrong.any():
                 at = tuple(wrong.nonzero()[0].tolist())

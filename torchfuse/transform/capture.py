@@ -61,7 +61,9 @@ def capture(module: nn.Module, arguments: Sequence[Any]) -> Capture:
         given = iter(tensors[len(state) :])
         filled = [next(given) if isinstance(leaf, Layout) else leaf for leaf in leaves]
         weights = dict(zip(state, tensors, strict=False))
-        result = torch.func.functional_call(module, weights, pytree.tree_unflatten(filled, structure))
+        result = torch.func.functional_call(
+            module, weights, pytree.tree_unflatten(filled, structure)
+        )
         results, found["structure"] = pytree.tree_flatten(result)
         found["leaves"] = [Tensor if isinstance(each, Tensor) else each for each in results]
         return [each for each in results if isinstance(each, Tensor)]

@@ -42,7 +42,9 @@ class Dispatch:
         backend = partial(compile_graph, options=asdict(recipe.options))
         self._general = torch.compile(recipe.original, backend=backend)
 
-    def __call__(self, fused: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def __call__(
+        self, fused: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
         if kwargs:
             bound = self.signature.bind(*args, **kwargs)
             args, kwargs = bound.args, bound.kwargs
@@ -52,7 +54,10 @@ class Dispatch:
         if (
             description != self._traced
             or (torch.is_grad_enabled() and any(each.requires_grad for each in tensors))
-            or (self.writes and len({t.untyped_storage().data_ptr() for t in tensors}) < len(tensors))
+            or (
+                self.writes
+                and len({t.untyped_storage().data_ptr() for t in tensors}) < len(tensors)
+            )
         ):
             return self._general(*args, **kwargs)
         if not any(description[-1]):
@@ -65,14 +70,18 @@ class Dispatch:
         leaves, structure = pytree.tree_flatten((tuple(args), kwargs))
         leaves += chain(original.parameters(), original.buffers())
         modes = [each.training for each in original.modules()]
-        casts = [torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda")]
+        casts = [
+            torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda")
+        ]
         # By repr, 1 is not 1.0 or True, and 0.0 is not -0.0.
         keys = [repr(x) if isinstance(x, (int, float)) else layout_of(x) for x in leaves]
         keys = [object() if isinstance(key, Tensor) else key for key in keys]
         return (structure, keys, modes, casts), [x for x in leaves if isinstance(x, Tensor)]
 
     def _require_traced_sizes(self, args: Sequence[Any]) -> None:
-        pairs = zip(pytree.tree_leaves(self.recipe.examples), pytree.tree_leaves(args), strict=False)
+        pairs = zip(
+            pytree.tree_leaves(self.recipe.examples), pytree.tree_leaves(args), strict=False
+        )
         for example, given in pairs:
             if isinstance(example, Layout) and isinstance(given, Tensor):
                 traced, found = (f"{x.dtype}{list(x.shape)}" for x in (example, given))

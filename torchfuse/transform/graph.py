@@ -123,7 +123,9 @@ class GraphWriter:
         for unit in self.translation.plan.units:
             if isinstance(unit, Call):
                 args, kwargs = self._mapped((unit.origin.args, unit.origin.kwargs), unit.arguments)
-                self._nodes[unit.origin] = self.graph.call_function(unit.origin.target, args, kwargs)  # type: ignore[arg-type]
+                self._nodes[unit.origin] = self.graph.call_function(
+                    unit.origin.target, args, kwargs
+                )  # type: ignore[arg-type]
             else:
                 self._launch(unit, references[unit])
         return list(self._mapped(source.find_nodes(op="output")[0].args[0], self.ir.outputs))
@@ -166,4 +168,6 @@ class GraphWriter:
         node = self.graph.create_node("call_module", self.attribute("fused", kernel), operands)
         for k, name in enumerate(partition.results):
             several = len(partition.results) > 1
-            self._values[name] = self.graph.call_function(operator.getitem, (node, k)) if several else node
+            self._values[name] = (
+                self.graph.call_function(operator.getitem, (node, k)) if several else node
+            )

@@ -5,16 +5,14 @@ from __future__ import annotations
 import copy
 import inspect
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, astuple
 from functools import partial, wraps
-from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
-from torchfuse.backend import compile_graph
 from torchfuse.options import Options
 from torchfuse.pipeline import compile_kernels, translate
 from torchfuse.torch_private import pytree, share_state, without_export_guards
@@ -142,4 +140,6 @@ def _result(writer: GraphWriter, traced: Capture, outputs: list[fx.Node]) -> Any
 
 
 def _is_builtin(structure: pytree.TreeSpec) -> bool:
-    return structure.type in (None, tuple, list, dict) and all(map(_is_builtin, structure.children()))
+    return structure.type in (None, tuple, list, dict) and all(
+        map(_is_builtin, structure.children())
+    )

@@ -109,7 +109,9 @@ class LoopEmitter(VectorEmitter):
                             self._prefetch(ahead, copy * n)
                             body(copy)
             if rest != 0:
-                with self.block(f"for (; at < stop; at += {n})" if unroll > 1 else "if (at < stop)"):
+                with self.block(
+                    f"for (; at < stop; at += {n})" if unroll > 1 else "if (at < stop)"
+                ):
                     self.count = "stop - at" if rest is None or rest % n else None
                     self.define(along, "at")
                     body(0)

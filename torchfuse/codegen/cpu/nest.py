@@ -15,7 +15,18 @@ from torchfuse.ir.dtypes import NAMES, math_dtype
 from torchfuse.ir.index import Axis, Index, ceil_div, hint
 from torchfuse.ir.layout import flatten, volume
 from torchfuse.ir.ops import REDUCERS
-from torchfuse.ir.scalar import Apply, Const, Load, Reduction, Scalar, Store, apply, cast, const, cost
+from torchfuse.ir.scalar import (
+    Apply,
+    Const,
+    Load,
+    Reduction,
+    Scalar,
+    Store,
+    apply,
+    cast,
+    const,
+    cost,
+)
 from torchfuse.ir.term import Term
 from torchfuse.kernel.section import TILE, unflattened
 from torchfuse.kernel.sweeps import Sweep, column_reduction, frontier, keep_between, plan_sweeps
@@ -41,11 +52,6 @@ def _pairwise(fold: Reduction, names: list[str]) -> str:
         return names[0]
     half = len(names) // 2
     return f"({_combined(fold, _pairwise(fold, names[:half]), _pairwise(fold, names[half:]))})"
-
-
-def _accumulating(fold: Reduction, place: Store) -> Store:
-    so_far = Load(place.buffer, place.offset, fold.dtype)
-    return Store(place.buffer, place.offset, apply(REDUCERS[fold.op].combine, so_far, *fold.values))
 
 
 def _is_float_sum(fold: Reduction) -> bool:
@@ -114,6 +120,13 @@ class NestEmitter(LoopEmitter):
         for term, store in held.items():
             self.stand_ins[term] = f"load<{self.lanes}>({self.address(store.buffer, store.offset)})"
 
+    def _accumulating(self, fold: Reduction, place: Store) -> Store:
+        so_far = Load(place.buffer, place.offset, fold.dtype)
+        self.changing.add(so_far)
+        return Store(
+            place.buffer, place.offset, apply(REDUCERS[fold.op].combine, so_far, *fold.values)
+        )
+
     def _clear_columns(self, columns: list[Store]) -> None:
         if columns:
             cleared = [Store(s.buffer, s.offset, _identity(column_reduction(s))) for s in columns]
@@ -124,7 +137,7 @@ class NestEmitter(LoopEmitter):
         cell = flatten(self.nest.middle) * self._pitch + (self.along or 0)
         held = {t: self._hold(t, "kept", self.nest.kept_capacity, cell) for t in sweep.kept}
         stores = [*sweep.stores, *held.values()]
-        stores += [_accumulating(column_reduction(store), store) for store in sweep.columns]
+        stores += [self._accumulating(column_reduction(store), store) for store in sweep.columns]
         if self.section.kind == "column":
             self._sweep_columns(sweep, stores, ahead)
         elif sweep.reductions:
@@ -154,11 +167,13 @@ class NestEmitter(LoopEmitter):
             for term in per_column
             if isinstance(term, Apply) and self.varies(term) and term not in self.stand_ins
         }
-        totals = {f: self._hold(_identity(f), f.op, self._pitch, self.along) for f in sweep.reductions}
+        totals = {
+            f: self._hold(_identity(f), f.op, self._pitch, self.along) for f in sweep.reductions
+        }
         if ready or totals:
             self.vector_loop(lambda _: self.store([*ready.values(), *totals.values()]))
         self._stand_in(ready)
-        stores += [_accumulating(fold, place) for fold, place in totals.items()]
+        stores += [self._accumulating(fold, place) for fold, place in totals.items()]
         *slower, rows = self.nest.middle
         # Several rows at once keep an accumulator in a register between them.
         together = bool(totals) and self._copies(sweep, 4) == 4

@@ -25,8 +25,8 @@ from torchfuse.kernel.section import TILE
 
 #: These give a NaN operand back, or the default NaN.
 _KEEP_NAN_BITS = {
-    *"add sub mul div fma neg abs sqrt maximum minimum where cast sum max peak min".split(),
-    *"exp exp_nonpositive sigmoid tanh erf normal_cdf".split(),
+    *["add", "sub", "mul", "div", "fma", "neg", "abs", "sqrt", "maximum", "minimum", "where", "cast", "sum", "max", "peak", "min"],
+    *["exp", "exp_nonpositive", "sigmoid", "tanh", "erf", "normal_cdf"],
 }
 
 
@@ -103,7 +103,9 @@ class VectorEmitter(Emitter):
         return f"{gather}<{self.lanes}>({arguments}, {self._lane_function(load.offset)})"
 
     def _rises_by_at_most_one(self, offset: Index) -> bool:
-        moving = [item for item in by_varying_part(offset).items() if any(map(self.varies, item[0]))]
+        moving = [
+            item for item in by_varying_part(offset).items() if any(map(self.varies, item[0]))
+        ]
         match moving:
             case [((Clamp(inner, _) | Residue(inner, _) | Quotient(inner, _),), 1)]:
                 return self._stride(inner) == 1
@@ -112,7 +114,9 @@ class VectorEmitter(Emitter):
     def _index_vector(self, index: Index, kind: str) -> str:
         stride, n = self._stride(index), self.lanes
         if stride is None:
-            at = self._lane_function(index, kind, f"lane >= {self.count} ? 0 : " if self.count else "")
+            at = self._lane_function(
+                index, kind, f"lane >= {self.count} ? 0 : " if self.count else ""
+            )
             return f"per_lane<{kind}, {n}>({at})"
         steps = f"iota<{kind}, {n}>()"
         if stride != 1:
@@ -141,7 +145,10 @@ class VectorEmitter(Emitter):
                 address = self.address(store.buffer, store.offset)
                 self.add(f"write({address}, {self.text(store.value)});")
             elif self._stride(store.offset) == 1:
-                address, counted = self.address(store.buffer, store.offset), self._counted(store.buffer)
+                address, counted = (
+                    self.address(store.buffer, store.offset),
+                    self._counted(store.buffer),
+                )
                 self.add(f"store({address}, {self.vector(store.value)}{counted});")
             else:
                 arguments = f"{self.vector(store.value)}, {self.count or self.lanes}"

@@ -55,7 +55,9 @@ def lower_thread_reductions(function: Block, warp_size: int) -> list[Method]:
         for statement in old:
             if isinstance(statement, Block):
                 visit(statement)
-            block.body += helper_call(statement) if isinstance(statement, ThreadReduce) else [statement]
+            block.body += (
+                helper_call(statement) if isinstance(statement, ThreadReduce) else [statement]
+            )
 
     visit(function)
     function.body[:0] = buffers.values()

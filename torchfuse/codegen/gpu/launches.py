@@ -9,7 +9,15 @@ from torchfuse.codegen.emitter import Emitter, Functions
 from torchfuse.codegen.gpu.cross_thread import Method, lower_thread_reductions
 from torchfuse.codegen.gpu.nest import Nest, NestEmitter
 from torchfuse.codegen.loops import Block, Statement, call, render
-from torchfuse.codegen.schedule import NAME, Launch, Schedule, all_parameters, c_type, headers, named
+from torchfuse.codegen.schedule import (
+    NAME,
+    Launch,
+    Schedule,
+    all_parameters,
+    c_type,
+    headers,
+    named,
+)
 from torchfuse.ir.index import Index, bounds
 from torchfuse.ir.layout import volume
 from torchfuse.kernel.build import Kernel, Parameter
@@ -101,5 +109,8 @@ def _dispatch(
         inside[:0] = ["i64 first = 0;"] * bool(others)
         place = "block - first" if others else "block"
         inside += f"{call(function, [place, *(chosen or first)])};", "return;"
-        body += Block(f"if (block < {sizes.index(blocks)})", inside), f"block -= {sizes.index(blocks)};"
+        body += (
+            Block(f"if (block < {sizes.index(blocks)})", inside),
+            f"block -= {sizes.index(blocks)};",
+        )
     return body[:-1]

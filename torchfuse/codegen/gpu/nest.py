@@ -106,7 +106,11 @@ class NestEmitter(Emitter):
     def _place_thread(self) -> None:
         nest, kind = self.nest, self.index_type
         teams = self.threads // nest.team
-        slot, rank = (f"% {teams}", f"/ {teams}") if nest.by_columns else (f"/ {nest.team}", f"% {nest.team}")
+        slot, rank = (
+            (f"% {teams}", f"/ {teams}")
+            if nest.by_columns
+            else (f"/ {nest.team}", f"% {nest.team}")
+        )
         self.add(f"const {kind} rank = threadIdx.x {rank};")
         place = f"block * {teams} + {kind}(threadIdx.x {slot})" if teams > 1 else "block"
         if exact_quotient(nest.outer.extent, teams) is None:
@@ -170,7 +174,9 @@ class NestEmitter(Emitter):
         assert isinstance(self.width, int)
         unit = min(self.width, 16 // access.dtype.itemsize)
         steps = by_varying_part(start).values()
-        aligned = unit == 1 or (self.sizes.aligned and all(self.sizes.divides(unit, s) for s in steps))
+        aligned = unit == 1 or (
+            self.sizes.aligned and all(self.sizes.divides(unit, s) for s in steps)
+        )
         aligned &= self.sizes.aligned or self.width == 1
         return str(aligned).lower(), self.address(access.buffer, start)
 
@@ -196,7 +202,10 @@ class NestEmitter(Emitter):
                 self.stand_ins[load] = f"widen({name}[k][{self.lane}])"
 
     def _lanes(
-        self, roots: Sequence[Term], stores: Sequence[Store], body: Callable[[], None] = lambda: None
+        self,
+        roots: Sequence[Term],
+        stores: Sequence[Store],
+        body: Callable[[], None] = lambda: None,
     ) -> None:
         """Run `body`, which needs `roots`, and make `stores`, for each lane of one pack."""
         before = dict(self.stand_ins)
@@ -288,7 +297,9 @@ class NestEmitter(Emitter):
             yield
             return
         before, stop = dict(self.stand_ins), self.index(nest.element.extent)
-        loop = f"for ({self.index_type} start = 0; start < {stop}; start += {nest.steps * nest.team})"
+        loop = (
+            f"for ({self.index_type} start = 0; start < {stop}; start += {nest.steps * nest.team})"
+        )
         with self.block(f"#pragma unroll 1\n{loop}"):
             self._preload(sweep.terms())
             yield
@@ -315,4 +326,6 @@ class NestEmitter(Emitter):
                 shape = f"{self.threads}, {rows}, {columns}, {pitch}"
                 memory = f"{self.address(each.buffer, each.start)}, {self.index(each.stride)}"
                 edges = f"{self.index(each.rows)}, {self.index(each.columns)}"
-                self.add(f"stage_{'out' if is_store else 'in'}<{shape}>({each.tile}, {memory}, {edges});")
+                self.add(
+                    f"stage_{'out' if is_store else 'in'}<{shape}>({each.tile}, {memory}, {edges});"
+                )

@@ -69,7 +69,9 @@ class _Planner:
         """A flat loop of odd length still gets whole packs, if its tail runs beside it."""
         if section.kind == "loop" and len(section.axes) == 1:
             [whole], width = section.axes, self._widest_pack(section)
-            if not self.sizes.divides(width, whole.extent) and not self.sizes.at_most(whole.extent, BLOCK):
+            if not self.sizes.divides(width, whole.extent) and not self.sizes.at_most(
+                whole.extent, BLOCK
+            ):
                 body = whole.extent // width * width
                 low, high = axis(whole.name, body), axis(whole.name, whole.extent % width)
                 yield section.substituted(whole, low, low)
@@ -99,7 +101,9 @@ class _Planner:
             return self._unfused(section)
         chunks = max(2, 8 * teams // self.sizes.ceiling(nest.outer.extent, step=4))
         chunk = min(max(length // chunks // nest.team, 16), _LONGEST_RUN // 2) * nest.team
-        first, second = split(section, power_of_two_above(chunk + 1) // 2, self.sizes, self.workspace)
+        first, second = split(
+            section, power_of_two_above(chunk + 1) // 2, self.sizes, self.workspace
+        )
         return [bind(first), *self.plan(second)]
 
     def _unfused(self, section: Section) -> list[Nest]:
@@ -221,7 +225,9 @@ class _Planner:
 
     def _columns(self, original: Section) -> Nest:
         section, outer, element, lane = self._bound(original, original.reduced)
-        across = 32 if not self.sizes.at_most(outer.extent, 16) else self.sizes.ceiling(outer.extent)
+        across = (
+            32 if not self.sizes.at_most(outer.extent, 16) else self.sizes.ceiling(outer.extent)
+        )
         team = BLOCK // power_of_two_above(across)
         if self.sizes.at_most(element.extent, team * _STEPS):
             team = power_of_two_above(-(-self.sizes.ceiling(element.extent) // _STEPS))
