@@ -85,40 +85,82 @@ def _several(dtypes, name, dim, shape, reaches):
 
 CORPUS = {
     "loop": Entry(lambda x, b: F.gelu(x + b), normal((33, 64), (64,)), ("load<4, true>",)),
-    "loop of bfloat16": Entry(lambda x, y: F.silu(x) * y, normal((9, 64), (9, 64), dtype=BF16), ("load<8, true>",)),
+    "loop of bfloat16": Entry(
+        lambda x, y: F.silu(x) * y, normal((9, 64), (9, 64), dtype=BF16), ("load<8, true>",)
+    ),
     "loop of several steps": Entry(lambda x: x * 2, normal((1100, 1000)), ("k < 4",)),
-    "loop with an odd tail": Entry(lambda x: x.exp(), normal((1027,)), ("load<4, true>", "_section1")),
-    "loop of odd rows": Entry(lambda x, b: x + b, normal((5, 7), (7,)), ("load<1, true>",), vectors=False),
+    "loop with an odd tail": Entry(
+        lambda x: x.exp(), normal((1027,)), ("load<4, true>", "_section1")
+    ),
+    "loop of odd rows": Entry(
+        lambda x, b: x + b, normal((5, 7), (7,)), ("load<1, true>",), vectors=False
+    ),
     "loop at an odd offset": Entry(lambda x: x[1:] - x[:-1], normal((513,)), ("load<4, false>",)),
     "scalar": Entry(lambda x: x + 1, normal(()), vectors=False),
     "tiles in": Entry(lambda x, y: x + y.t(), normal((70, 44), (44, 70)), ("stage_in",)),
-    "tiles out": Entry(lambda x: (x + 1, x.mT.contiguous()), normal((2, 72, 72), dtype=HALF), ("stage_",)),
-    "lookup": Entry(lambda i, table: table[i] * 2, lambda: [torch.randint(-5, 5, (9,)), randn(5, 32)], ("check_index",)),
-    "pieces": Entry(lambda x, y: torch.cat([x, y], 1).sin(), normal((6, 8), (6, 12)), ("_section1",)),
+    "tiles out": Entry(
+        lambda x: (x + 1, x.mT.contiguous()), normal((2, 72, 72), dtype=HALF), ("stage_",)
+    ),
+    "lookup": Entry(
+        lambda i, table: table[i] * 2,
+        lambda: [torch.randint(-5, 5, (9,)), randn(5, 32)],
+        ("check_index",),
+    ),
+    "pieces": Entry(
+        lambda x, y: torch.cat([x, y], 1).sin(), normal((6, 8), (6, 12)), ("_section1",)
+    ),
     "batch": Entry(update_all, normal((8, 8), (5,), (8, 8), (1024,), (5,)), ("block - first",)),
     "short rows": Entry(softmax, with_nan_and_ties(70, 24), ("warp_reduce<Max<f32>, 8>",)),
     "odd rows": Entry(softmax, normal((9, 197), dtype=HALF), ("block_reduce",), vectors=False),
-    "rows in registers": Entry(lambda x, w: F.layer_norm(x, w.shape, w), normal((3, 4096), (4096,)), ("block_reduce",)),
-    "rows that fill the registers": Entry(softmax, normal((2, 32768), dtype=BF16), ("__launch_bounds__(512)",)),
+    "rows in registers": Entry(
+        lambda x, w: F.layer_norm(x, w.shape, w), normal((3, 4096), (4096,)), ("block_reduce",)
+    ),
+    "rows that fill the registers": Entry(
+        softmax, normal((2, 32768), dtype=BF16), ("__launch_bounds__(512)",)
+    ),
     "online softmax": Entry(softmax, with_nan_and_ties(70, 33000), ("Softmax<f32>", "start +=")),
-    "split softmax": Entry(softmax, with_nan_and_ties(4, 50257), ("Softmax<f32>",), 3, vectors=False),
-    "split variance": Entry(lambda x: (x + 100).var(), normal((70000,), dtype=F64), ("Variance<f64>",), 2),
+    "split softmax": Entry(
+        softmax, with_nan_and_ties(4, 50257), ("Softmax<f32>",), 3, vectors=False
+    ),
+    "split variance": Entry(
+        lambda x: (x + 100).var(), normal((70000,), dtype=F64), ("Variance<f64>",), 2
+    ),
     "split argmax": Entry(lambda x: x.max(1), with_nan_and_ties(4, 40000), ("ArgMax<f32>",), 2),
-    "split argmin": Entry(lambda x: x.argmin(), whole(70000, dtype=torch.int32), ("ArgMin<i32>",), 2),
-    "split sum": Entry(lambda x, y: F.mse_loss(x, y), normal((300, 1000), (300, 1000)), ("work_f32",), 2),
-    "rows over two axes": Entry(batch_norm, lambda: [randn(4, 6, 8, 8), randn(6), torch.ones(6)], ("inout0",)),
-    "rows in place": Entry(running_total, normal((5, 600), (5,)), ("__syncthreads();  // The whole",)),
+    "split argmin": Entry(
+        lambda x: x.argmin(), whole(70000, dtype=torch.int32), ("ArgMin<i32>",), 2
+    ),
+    "split sum": Entry(F.mse_loss, normal((300, 1000), (300, 1000)), ("work_f32",), 2),
+    "rows over two axes": Entry(
+        batch_norm, lambda: [randn(4, 6, 8, 8), randn(6), torch.ones(6)], ("inout0",)
+    ),
+    "rows in place": Entry(
+        running_total, normal((5, 600), (5,)), ("__syncthreads();  // The whole",)
+    ),
     "one thread a column": Entry(lambda x: x.sum(0), normal((3, 2000)), ("% 256",)),
     "columns": Entry(lambda x: x.softmax(1), normal((3, 96, 52)), ("discrete_reduce",)),
-    "few columns": Entry(lambda x: x.amax(0), normal((900, 3)), ("discrete_reduce",), vectors=False),
+    "few columns": Entry(
+        lambda x: x.amax(0), normal((900, 3)), ("discrete_reduce",), vectors=False
+    ),
     "split columns": Entry(lambda x: x.sum(0), normal((3000, 136), dtype=BF16), ("work_f32",), 2),
-    "split column norm": Entry(batch_norm, lambda: [randn(5000, 32), randn(32), torch.ones(32)], ("Variance<f32>",), 4),
+    "split column norm": Entry(
+        batch_norm, lambda: [randn(5000, 32), randn(32), torch.ones(32)], ("Variance<f32>",), 4
+    ),
     "mixed": Entry(layer_norm_backward, normal((70, 768), (70, 768), (768,)), ("column_sum",), 2),
-    "mixed short rows": Entry(lambda x: (x.amax(0), x.sum(1)), normal((500, 16)), ("column_max",), 2),
+    "mixed short rows": Entry(
+        lambda x: (x.amax(0), x.sum(1)), normal((500, 16)), ("column_max",), 2
+    ),
     "mixed long rows": Entry(lambda x: (x.sum(0), x.sum(1)), normal((3, 40000)), ("work_f32",), 3),
-    **_several([torch.bool, torch.uint8, torch.int16, torch.int64, F64], "rows", 1, (5, 272), ("block_reduce",)),
-    **_several([torch.bool, torch.int8, torch.int32, HALF], "columns", 0, (8, 40), ("discrete_reduce",)),
-}  # fmt: skip
+    **_several(
+        [torch.bool, torch.uint8, torch.int16, torch.int64, F64],
+        "rows",
+        1,
+        (5, 272),
+        ("block_reduce",),
+    ),
+    **_several(
+        [torch.bool, torch.int8, torch.int32, HALF], "columns", 0, (8, 40), ("discrete_reduce",)
+    ),
+}
 
 
 def run(name, target):

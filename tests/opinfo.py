@@ -17,7 +17,11 @@ from torch.utils import _pytree as pytree
 
 from torchfuse.ir.dtypes import NAMES
 
-_BY_NAME = ["where", "clamp", "lerp", "addcmul", "addcdiv", "softmax", "log_softmax", "logsumexp", "var_mean", "std_mean", "max", "min", "aminmax", "masked_fill", "nn.functional.gelu", "nn.functional.layer_norm", "nn.functional.group_norm", "nn.functional.rms_norm", "nn.functional.leaky_relu", "nn.functional.hardswish", "nn.functional.softmin"]
+_BY_NAME = """
+    where clamp lerp addcmul addcdiv softmax log_softmax logsumexp var_mean std_mean max min aminmax
+    masked_fill nn.functional.gelu nn.functional.layer_norm nn.functional.group_norm
+    nn.functional.rms_norm nn.functional.leaky_relu nn.functional.hardswish nn.functional.softmin
+""".split()
 _SPECIAL = re.compile("bessel|gamma|polynomial|airy|zeta|^(special.)?i[01]e?$")
 _MOVES_NO_DATA = re.compile(r"aten::(empty|as_strided|view|alias|detach|lift_fresh|item|_local)")
 

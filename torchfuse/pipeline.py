@@ -74,7 +74,7 @@ def compile_kernels(translation: Translation, options: Options) -> dict[Partitio
     references = subgraphs(translation.plan) if options.verify else {}
     for partition, (kernel, arguments) in translation.kernels.items():
         name, subgraph = translation.schedules[kernel].name, references.get(partition)
-        verifier = subgraph and Verifier(name, kernel.ops, subgraph)
+        verifier = Verifier(name, kernel.ops, subgraph) if subgraph else None
         calls[partition] = KernelCall(launch[kernel], arguments, kernel.symbols, verifier)
     return calls
 

@@ -91,7 +91,9 @@ CASES = {
         lambda x: F.silu(x[:, :24]) * x[:, 24:], M, "trivial", "loop", X + X // 2
     ),
     "cast": one(lambda x: (x * 3).half(), M, "trivial", "loop", X + X // 2),
-    "outer sum": one(lambda a, b: a[:, None] + b, [(R,), (C,)], "trivial", "loop", X + ROW + COLUMN),
+    "outer sum": one(
+        lambda a, b: a[:, None] + b, [(R,), (C,)], "trivial", "loop", X + ROW + COLUMN
+    ),
     "transposed operand": one(lambda x, y: x + y.t(), [*M, (C, R)], "trivial", "loop", 3 * X),
     "reshape with no refinement": one(
         lambda x, y: x.t().reshape(R, C) + y, M * 2, "trivial", "loop", 3 * X
@@ -110,12 +112,17 @@ CASES = {
     "repeat": one(lambda x: x.repeat(2, 1) + 1, M, "trivial", "loop", 3 * X),
     "embedding": one(
         lambda i, table: F.embedding(i, table) * 2,
-        [indices(7, R), (7, C)], "trivial", "loop", 2 * X + 2 * ROW,
+        [indices(7, R), (7, C)],
+        "trivial",
+        "loop",
+        2 * X + 2 * ROW,
     ),
     "gather": one(
         lambda x, i: x.gather(1, i).exp(), [*M, indices(C, R, 1)], "trivial", "loop", 4 * ROW
     ),
-    "index": one(lambda x, i: x[i - R] + 1, [*M, indices(R, R)], "trivial", "loop", 2 * X + 2 * ROW),
+    "index": one(
+        lambda x, i: x[i - R] + 1, [*M, indices(R, R)], "trivial", "loop", 2 * X + 2 * ROW
+    ),
     "row sum": one(lambda x: x.exp().sum(1), M, "reduce", "row", X + ROW),
     "column max": one(lambda x: x.abs().amax(0), M, "reduce", "column", X + COLUMN),
     "full mean": one(lambda x, y: (x - y).square().mean(), M * 2, "reduce", "row", 2 * X + 4),
@@ -134,13 +141,14 @@ CASES = {
     "layer norm": one(
         lambda x, w, b: F.layer_norm(x, (C,), w, b), M + V * 2, TREE, "row", 2 * X + 2 * COLUMN
     ),
-    "add layer norm": one(
-        lambda x, y: F.layer_norm(x + y, (C,)), M * 2, "anchor", "row", 3 * X
-    ),
+    "add layer norm": one(lambda x, y: F.layer_norm(x + y, (C,)), M * 2, "anchor", "row", 3 * X),
     "rms norm": one(lambda x, w: F.rms_norm(x, (C,), w), M + V, TREE, "row", 2 * X + COLUMN),
     "group norm silu": one(
         lambda x, w, b: F.silu(F.group_norm(x, 4, w, b)),
-        [(2, 16, 6, 10), (16,), (16,)], TREE, "row", 2 * X + 128,
+        [(2, 16, 6, 10), (16,), (16,)],
+        TREE,
+        "row",
+        2 * X + 128,
     ),
     "group norm with reshapes": one(
         group_norm_with_reshapes, [(2, 16, 6, 10), (16,), (16,)], "anchor", "row", 2 * X + 128
@@ -161,24 +169,36 @@ CASES = {
     ),
     "four unrelated chains": one(
         lambda a, b, c, d: (a.sin() + 1, b.exp() * 2, c.abs() - 3, d.tanh() / 4),
-        [(3,), (4, 5), (2, 3, 4), (7, 1)], "horizontal", "loop", 8 * (3 + 20 + 24 + 7),
+        [(3,), (4, 5), (2, 3, 4), (7, 1)],
+        "horizontal",
+        "loop",
+        8 * (3 + 20 + 24 + 7),
     ),
     "cycle through a matmul": Case(
         through_matmul, [*M, (C, C)], [("trivial", "loop")] * 2, 5 * X, ("mm",), "cycle"
     ),
     "recomputed across a matmul": Case(
-        shared_by_both_sides_of_a_matmul, [*M, (C, C)],
-        [("anchor", "loop"), ("trivial", "loop")], 5 * X, ("mm",),
+        shared_by_both_sides_of_a_matmul,
+        [*M, (C, C)],
+        [("anchor", "loop"), ("trivial", "loop")],
+        5 * X,
+        ("mm",),
     ),
     "broadcast along the other axis": Case(
-        lambda x: x - x.sum(1), [(C, C)], [("reduce", "row"), ("trivial", "loop")],
-        3 * C * COLUMN + 2 * COLUMN, refusal="broadcast_along_other_axis",
+        lambda x: x - x.sum(1),
+        [(C, C)],
+        [("reduce", "row"), ("trivial", "loop")],
+        3 * C * COLUMN + 2 * COLUMN,
+        refusal="broadcast_along_other_axis",
     ),
     "rows then columns": Case(
-        lambda x: (x - x.mean(0)).sum(1), M, [("reduce", "column"), ("reduce", "row")],
-        2 * X + 2 * COLUMN + ROW, refusal="column_result_needed",
+        lambda x: (x - x.mean(0)).sum(1),
+        M,
+        [("reduce", "column"), ("reduce", "row")],
+        2 * X + 2 * COLUMN + ROW,
+        refusal="column_result_needed",
     ),
-}  # fmt: skip
+}
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
 

@@ -68,7 +68,7 @@ class Emitter:
         #: The function's own name for each kernel parameter it uses, so that equal ones coincide.
         self.used: dict[str, str] = {}
         #: How to get a term back, in any innermost block, without computing it again.
-        self.stand_ins: dict[Term, str] = {}
+        self.stand_ins: dict[Any, str] = {}
         #: Loads of memory that the loop writes, which must stay in the block that asks for them.
         self.changing: set[Term] = set()
         self._roles: Counter[str] = Counter()

@@ -13,7 +13,9 @@ from torchfuse.torch_private import OpOverload, is_composite, returns_alias, wri
 aten = torch.ops.aten
 
 _UNDECLARED_VIEWS = (aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes)
-_SCATTERS = ["index_put", "index_copy", "index_add", "index_fill", "scatter", "scatter_add", "scatter_reduce"]
+_SCATTERS = """
+    index_put index_copy index_add index_fill scatter scatter_add scatter_reduce
+""".split()
 
 
 def is_view(node: fx.Node) -> bool:
@@ -69,7 +71,7 @@ class Aliasing:
 
 
 def scatter_in_place(graph: fx.Graph) -> None:
-    """Turn `x.copy_(index_put(x, ...))` into `x.index_put_(...)`, so a cache is not copied whole."""
+    """Turn `x.copy_(index_put(x, ...))` into `x.index_put_(...)`, to spare a cache's copy."""
     copies = graph.find_nodes(op="call_function", target=aten.copy_.default)
     if not copies:
         return

@@ -46,9 +46,23 @@ class Builder:
 
     def add_buffer(self, buffer: Buffer) -> View:
         self.graph.values[buffer.name] = buffer
-        if buffer.overwrites:
-            self._successor[buffer.overwrites] = buffer.name
         return whole(buffer)
+
+    def written_by(self, call: Call, old: Value) -> None:
+        """What a call leaves in the memory of `old` is a new value."""
+        new = Buffer(
+            name=self.fresh_name(call.origin),
+            dtype=old.dtype,
+            device=old.device,
+            shape=old.shape,
+            strides=old.strides,
+            origin=call.origin,
+            overwrites=old.name,
+            memory=old.memory,
+            call=call.name,
+        )
+        self.graph.values[new.name] = new
+        self._successor[old.name] = new.name
 
     def compute(self, origin: fx.Node, x: Lazy, strides: Shape, device: torch.device) -> Computed:
         name = self.fresh_name(origin)

@@ -19,7 +19,11 @@ from torchfuse.torch_private import OpOverload, get_decompositions, written_argu
 
 aten = torch.ops.aten
 
-BY_TORCH = ["nll_loss_forward", "nll_loss2d_forward", "binary_cross_entropy_with_logits", "smooth_l1_loss", "smooth_l1_loss_backward", "huber_loss", "huber_loss_backward", "soft_margin_loss", "glu", "glu_backward", "logit_backward", "pixel_shuffle", "pixel_unshuffle", "channel_shuffle", "rot90", "_weight_norm_interface"]
+BY_TORCH = """
+    nll_loss_forward nll_loss2d_forward binary_cross_entropy_with_logits smooth_l1_loss
+    smooth_l1_loss_backward huber_loss huber_loss_backward soft_margin_loss glu glu_backward
+    logit_backward pixel_shuffle pixel_unshuffle channel_shuffle rot90 _weight_norm_interface
+""".split()
 
 
 def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
@@ -73,7 +77,7 @@ def _where_fusible(decomposition: Callable[..., Any]) -> Callable[..., Any]:
 
 @cache
 def decompositions() -> dict[OpOverload, Callable[..., Any]]:
-    table = get_decompositions([getattr(aten, name) for name in BY_TORCH]) | {
+    table: dict[Any, Any] = get_decompositions([getattr(aten, name) for name in BY_TORCH]) | {
         aten._log_softmax.default: _log_softmax,
         aten._log_softmax_backward_data.default: _log_softmax_backward,
         aten.nll_loss_backward.default: _nll_loss_backward,

@@ -27,7 +27,9 @@ MAX_RANK = 16
 #: Dynamo and AOTAutograd put these in graphs; other prims differ from their ATen namesakes.
 _PRIMS = ("convert_element_type", "fma")
 _NUMBERS = (bool, int, float, *SYMBOLIC)
-_ALLOCATIONS = ["empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"]
+_ALLOCATIONS = """
+    empty empty_like empty_strided empty_permuted new_empty new_empty_strided
+""".split()
 
 
 def lower(module: fx.GraphModule, devices: Collection[torch.device]) -> Graph:
@@ -68,14 +70,15 @@ class _Lowering:
 
     def visit(self, node: fx.Node) -> None:
         lowered, result = self.graph.lowered, node.meta.get("val")
+        whole_tuple: Any = next(iter(node.all_input_nodes), None)
         if node.op == "output":
             self.graph.outputs.update(self._views_of(node))
         elif node.op in ("placeholder", "get_attr"):
             self.graph.shared_memory.add(node.name)
             lowered[node] = self._buffer(node, result, node.name, None)
-        elif node.target is operator.getitem and isinstance(lowered.get(node.args[0]), list):
-            lowered[node] = lowered[node.args[0]][node.args[1]]
-            if lowered[node] is None and node.args[0] in self.tuples:
+        elif node.target is operator.getitem and isinstance(lowered.get(whole_tuple), list):
+            lowered[node] = lowered[whole_tuple][node.args[1]]
+            if lowered[node] is None and whole_tuple in self.tuples:
                 self._call(node, None)
         elif isinstance(result, _NUMBERS) and self.sizes.knows(result):
             return  # It follows from the sizes of the inputs.
@@ -92,7 +95,7 @@ class _Lowering:
         if torch.Tag.nondeterministic_seeded in op.tags and "attention" not in op.__name__:
             raise Unsupported("random numbers come from eager's generator")
         if aliasing.is_view(node):
-            views = [self._view(node, each) for each in _as_list(result)]
+            views: list[View | None] = [self._view(node, each) for each in _as_list(result)]
             return views if isinstance(result, (list, tuple)) else views[0]
         if op is aten.copy_.default:
             return self._copy_in_place(node)
@@ -312,21 +315,8 @@ class _Lowering:
         for each in aliasing.written(node):
             self.builder.record_write(call, self._memory_of(each))
             if each in call.arguments and call.arguments[each] == self._view_of(each):
-                old = self.graph.values[call.arguments[each].base]
-                fields = {"dtype": old.dtype, "device": old.device, "memory": old.memory}
-                layout = {"shape": old.shape, "strides": old.strides}
-                name = self.builder.fresh_name(node)
-                self.builder.add_buffer(
-                    Buffer(
-                        name=name,
-                        origin=node,
-                        overwrites=old.name,
-                        call=call.name,
-                        **fields,
-                        **layout,
-                    )  # type: ignore[arg-type]
-                )
-        result, memory = node.meta.get("val"), source and self._memory_of(source)
+                self.builder.written_by(call, self.graph.values[call.arguments[each].base])
+        result, memory = node.meta.get("val"), self._memory_of(source) if source else None
         if isinstance(result, (list, tuple)):
             self.tuples[node] = call.name
             self.graph.lowered[node] = [

@@ -154,10 +154,9 @@ def flip(site: Site, x: Lazy, dims: Sequence[int]) -> Lazy:
 def roll(site: Site, x: Lazy, shifts: Sequence[Index], dims: Sequence[int] = ()) -> Lazy:
     if not dims or not x.rank:
         return roll(site, x.reshape([product(x.shape)]), shifts, [0]).reshape(x.shape)
-    for shift, dim in zip(shifts, dims, strict=True):
-        dim %= x.rank
+    for distance, dim in zip(shifts, [each % x.rank for each in dims], strict=True):
         size = x.shape[dim]
-        shift %= size
+        shift = distance % size
         wrapped = _placed(x, dim, shift - size, size)
         x = where(_from(x.shape, dim, shift), _placed(x, dim, shift, size), wrapped)
     return x

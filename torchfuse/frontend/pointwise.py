@@ -54,7 +54,10 @@ def _common_dtype(traced: Sequence[Any]) -> torch.dtype:
 
 BOTH = (0, 1)
 
-for _name in ["neg", "sqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "erfc", "lgamma", "sigmoid", "mul", "gcd"]:
+for _name in """
+    neg sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh
+    acosh atanh erf erfc lgamma sigmoid mul gcd
+""".split():
     pointwise(_name)(partial(call, _name))
 for _name in ["maximum", "minimum", "copysign", "hypot", "atan2"]:
     pointwise(_name, rounded=BOTH)(partial(call, _name))

@@ -21,7 +21,7 @@ AnyRule = TypeVar("AnyRule", bound=Rule)
 RULES: dict[str, Rule] = {}
 
 
-class Unsupported(Exception):
+class Unsupported(Exception):  # noqa: N818  (it is no error)
     """This use of the op stays with ATen, for the reason given."""
 
 

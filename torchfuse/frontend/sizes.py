@@ -131,10 +131,10 @@ class Sizes:
             return parts[0] // parts[1]
         if parts and isinstance(size, (Mod, PythonMod)) and at_most(1, parts[1]):
             return parts[0] % parts[1]
-        if isinstance(size, Max) and len(parts) == 2 and parts[0] == 1:
-            # Strides step over max(1, size), which differs only for tensors with nothing to address.
-            if is_stride or at_most(1, parts[1]):
-                return parts[1]
+        # Strides step over max(1, size), which differs only where there is nothing to address.
+        is_at_least_one = isinstance(size, Max) and len(parts) == 2 and parts[0] == 1
+        if is_at_least_one and (is_stride or at_most(1, parts[1])):
+            return parts[1]
         return self._symbol(size)
 
     def _symbol(self, size: Any) -> Symbol:

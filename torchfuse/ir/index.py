@@ -64,10 +64,7 @@ class Expr(Term):
         raise NotImplementedError
 
 
-_term = dataclass(eq=False, repr=False)
-
-
-@_term
+@dataclass(eq=False, repr=False)
 class Axis(Expr):
     name: str
     extent: Index
@@ -83,7 +80,7 @@ class Axis(Expr):
         return self.name
 
 
-@_term
+@dataclass(eq=False, repr=False)
 class Symbol(Expr):
     """A size that changes between calls. `hint` is its traced value, for heuristics only."""
 
@@ -95,7 +92,7 @@ class Symbol(Expr):
         return self.name
 
 
-@_term
+@dataclass(eq=False, repr=False)
 class Sum(Expr):
     terms: tuple[tuple[Monomial, int], ...]
 
@@ -125,7 +122,7 @@ class Sum(Expr):
         return f"({format_sum(self, str)})"
 
 
-@_term
+@dataclass(eq=False, repr=False)
 class Quotient(Expr):
     """Rounds down. Divisors are sizes, and positive wherever the result is used."""
 
@@ -147,7 +144,7 @@ class Quotient(Expr):
         return f"({self.dividend} // {self.divisor})"
 
 
-@_term
+@dataclass(eq=False, repr=False)
 class Residue(Expr):
     dividend: Index
     divisor: Index
@@ -166,7 +163,7 @@ class Residue(Expr):
         return f"({self.dividend} % {self.divisor})"
 
 
-@_term
+@dataclass(eq=False, repr=False)
 class Clamp(Expr):
     """`index` held to 0..last. It keeps the side of a cat or pad that is not chosen in bounds."""
 

@@ -14,8 +14,6 @@ from torchfuse.ir.index import Axis, Expr, Index, at_most
 from torchfuse.ir.ops import OPS
 from torchfuse.ir.term import Term, axes_of, find, walk
 
-_term = dataclass(eq=False, repr=False)
-
 
 class Scalar(Term):
     dtype: torch.dtype
@@ -24,7 +22,7 @@ class Scalar(Term):
         return str(self)
 
 
-@_term
+@dataclass(eq=False, repr=False)
 class Const(Scalar):
     #: Text, because 0.0 == -0.0 and nan != nan would confuse hash-consing.
     text: str
@@ -40,7 +38,7 @@ class Const(Scalar):
         return self.text
 
 
-@_term
+@dataclass(eq=False, repr=False)
 class IndexValue(Scalar):
     index: Index
     dtype: torch.dtype
@@ -56,7 +54,7 @@ class IndexValue(Scalar):
         return f"{NAMES[self.dtype]}({self.index})"
 
 
-@_term
+@dataclass(eq=False, repr=False)
 class NonNegative(Scalar):
     """`index >= 0`: the condition that picks a side of a cat, a pad or a triangle."""
 
@@ -74,7 +72,7 @@ class NonNegative(Scalar):
         return f"{self.index} >= 0"
 
 
-@_term
+@dataclass(eq=False, repr=False)
 class Load(Scalar):
     """The element `offset` places after the start of a value's memory."""
 
@@ -93,7 +91,7 @@ class Load(Scalar):
         return f"{self.buffer}[{self.offset}]"
 
 
-@_term
+@dataclass(eq=False, repr=False)
 class Apply(Scalar):
     """An operation of `OPS`; or "cast"; or a field of a paired reduction's state."""
 
@@ -117,7 +115,7 @@ class Apply(Scalar):
         return f"{name}({', '.join(map(str, self.args))})"
 
 
-@_term
+@dataclass(eq=False, repr=False)
 class Reduction(Scalar):
     """`values` folded along the axes `over`, once for each point of the axes `kept`.
 
@@ -148,7 +146,7 @@ class Reduction(Scalar):
         return f"{self.op}({', '.join(map(str, self.values))} for {', '.join(map(str, self.over))})"
 
 
-@_term
+@dataclass(eq=False, repr=False)
 class Checked(Expr):
     """A loaded value used as an index. Outside 0..size-1 it is an error, as it is in eager."""
 
@@ -170,7 +168,7 @@ class Checked(Expr):
         return f"checked({self.value}, {self.size})"
 
 
-@_term
+@dataclass(eq=False, repr=False)
 class Store(Term):
     buffer: str
     offset: Index
@@ -268,7 +266,7 @@ def _already_rounded(value: Scalar, half: torch.dtype, depth: int = 3) -> Scalar
             arg if arg.dtype == torch.bool else _already_rounded(arg, half, depth - 1)
             for arg in value.args
         ]
-        return None if None in args else Apply(value.op, tuple(args), half)
+        return None if None in args else Apply(value.op, tuple(filter(None, args)), half)
     return None
 
 

@@ -111,11 +111,12 @@ class _Inliner:
         self._done: dict[Term, Any] = {}
 
     def __call__(self, root: Scalar) -> Scalar:
-        done, stack = self._done, [root]
+        done = self._done
+        stack: list[Any] = [root]
         while stack:
             term = stack[-1]
             inlined = isinstance(term, Load) and term.buffer in self._pattern.members
-            parts = [self._formula(term)] if inlined else term.children  # type: ignore[arg-type]
+            parts = [self._formula(term)] if inlined else term.children
             if missing := [part for part in parts if isinstance(part, Term) and part not in done]:
                 stack += missing
                 continue

@@ -66,7 +66,8 @@ def split(
     chunks = {*across[:-1], halves[0]}
     within = (over - set(across) | {halves[1]}) & set(tiled.axes)
     kept = [each for each in tiled.axes if each not in within]
-    partials, finished = [], {}
+    partials: list[Store] = []
+    finished = {}
     for fold in tiled.reductions:
         if within <= set(fold.over):
             state = state_of(reduction(fold.op, fold.values, within, kept))

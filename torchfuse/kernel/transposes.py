@@ -47,7 +47,7 @@ def through_tiles(section: Section, rows: Axis, capacity: tuple[int, int, int]) 
             isinstance(access, Store),
             capacity,
             corner(access.offset),
-            stride_along(access.offset, columns),
+            stride_along(access.offset, columns) or 0,
             count(rows),
             count(columns),
         )

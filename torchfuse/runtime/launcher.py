@@ -134,7 +134,7 @@ def _launcher_source(
     toolchain: Toolchain,
     aligned: bool,
 ) -> str:
-    arguments = ", ".join(each.name for each in (*kernel.parameters, *kernel.symbols))
+    arguments = ", ".join([*(each.name for each in kernel.parameters), *map(str, kernel.symbols)])
     tensors = [each.name for each in parameters if each.form == "tensor"]
     own = [each.name for each in kernel.parameters if each.form == "tensor"]
     lines = [f"{name}_at = {name}.data_ptr()" for name in own]

@@ -214,7 +214,8 @@ class _Writer:
                 _tuple(value.shape),
                 _tuple(value.strides),
             )
-            differs = f"{name}.stride() != {strides} or {name}.shape != {shape} or {name}.dtype is not {value.dtype}"
+            traced = {".stride() !=": strides, ".shape !=": shape, ".dtype is not": value.dtype}
+            differs = " or ".join(f"{name}{test} {wanted}" for test, wanted in traced.items())
             conformed = f"conform({name}, {shape}, {strides}, {value.dtype})"
             self.lines.append(f"{name} = {conformed} if {differs} else {name}")
 

@@ -55,7 +55,8 @@ class Verifier:
                     f"kernel {self.kernel} differs from eager in {int(wrong.sum())} of "
                     f"{wrong.numel()} elements of {op_name(node)}; at {list(at)} it gives "
                     f"{got[at].item()}, and eager {want[at].item()}\n"
-                    f"  its ops: {', '.join(self.ops)}\n  from {source_line(node) or 'no known line'}"
+                    f"  its ops: {', '.join(self.ops)}\n"
+                    f"  from {source_line(node) or 'no known line'}"
                 )
 
 

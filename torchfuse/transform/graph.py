@@ -26,7 +26,8 @@ def strided_view(base: Tensor, shape: Any, strides: Any, offset: int) -> Tensor:
 def _viewed(graph: fx.Graph, base: fx.Node, value: Value, view: View) -> fx.Node:
     if (view.shape, view.strides, view.offset) == (value.shape, value.strides, 0):
         return base
-    return graph.call_function(strided_view, (base, view.shape, view.strides, view.offset))
+    arguments: Any = base, view.shape, view.strides, view.offset
+    return graph.call_function(strided_view, arguments)
 
 
 class FusedKernel(nn.Module):
@@ -123,9 +124,8 @@ class GraphWriter:
         for unit in self.translation.plan.units:
             if isinstance(unit, Call):
                 args, kwargs = self._mapped((unit.origin.args, unit.origin.kwargs), unit.arguments)
-                self._nodes[unit.origin] = self.graph.call_function(
-                    unit.origin.target, args, kwargs
-                )  # type: ignore[arg-type]
+                node = self.graph.create_node("call_function", unit.origin.target, args, kwargs)
+                self._nodes[unit.origin] = node
             else:
                 self._launch(unit, references[unit])
         return list(self._mapped(source.find_nodes(op="output")[0].args[0], self.ir.outputs))
@@ -148,7 +148,7 @@ class GraphWriter:
 
     def _value(self, value: Value) -> fx.Node:
         if value.name not in self._values:
-            layout = value.shape, value.strides, value.dtype
+            layout: Any = value.shape, value.strides, value.dtype
             if value.overwrites:
                 node = self._value(self.ir.values[value.overwrites])
             elif isinstance(value, Buffer):

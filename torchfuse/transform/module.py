@@ -126,7 +126,7 @@ def _arguments(
                 node = placeholder
                 for key in path:
                     pick = getattr if isinstance(key, pytree.GetAttrKey) else operator.getitem
-                    node = graph.call_function(pick, (node, *astuple(key)))
+                    node = graph.call_function(pick, (node, *astuple(key)))  # type: ignore[call-overload]
                 yield node
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from functools import cached_property, partial
+from typing import Any
 
 import torch
 
@@ -116,7 +117,7 @@ class NestEmitter(LoopEmitter):
         self._declare_array(value_type(term.dtype), name, size)
         return Store(name, cell, cast(term, math_dtype(term.dtype)))
 
-    def _stand_in(self, held: Mapping[Scalar, Store] | Mapping[Reduction, Store]) -> None:
+    def _stand_in(self, held: Mapping[Any, Store]) -> None:
         for term, store in held.items():
             self.stand_ins[term] = f"load<{self.lanes}>({self.address(store.buffer, store.offset)})"
 

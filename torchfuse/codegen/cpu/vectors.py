@@ -24,10 +24,10 @@ from torchfuse.kernel.build import Parameter
 from torchfuse.kernel.section import TILE
 
 #: These give a NaN operand back, or the default NaN.
-_KEEP_NAN_BITS = {
-    *["add", "sub", "mul", "div", "fma", "neg", "abs", "sqrt", "maximum", "minimum", "where", "cast", "sum", "max", "peak", "min"],
-    *["exp", "exp_nonpositive", "sigmoid", "tanh", "erf", "normal_cdf"],
-}
+_KEEP_NAN_BITS = """
+    add sub mul div fma neg abs sqrt maximum minimum where cast sum max peak min
+    exp exp_nonpositive sigmoid tanh erf normal_cdf
+""".split()
 
 
 class VectorEmitter(Emitter):
@@ -53,9 +53,9 @@ class VectorEmitter(Emitter):
         return super().is_checked_once(term) and not self.varies(term)
 
     def expression(self, term: Term) -> str:
-        if isinstance(term, Apply) and term.dtype == torch.bfloat16 and term.op == "cast":
-            if self._is_clean(term.args[0]):
-                return f"round_clean_bf16({self.text(term.args[0])})"
+        match term:
+            case Apply("cast", (wide,), torch.bfloat16) if self._is_clean(wide):
+                return f"round_clean_bf16({self.text(wide)})"
         if not self.varies(term):
             return super().expression(term)
         match term:

@@ -102,9 +102,11 @@ def _dispatch(
         chosen = {f"my_{local}": name for name, local in first.items()} if others else {}
         inside: list[Statement] = [f"auto {local} = {name};" for local, name in chosen.items()]
         for more, used in others:
+            first_block = sizes.index(blocks)
             picks = [f"{local} = {name};" for local, name in zip(chosen, used, strict=True)]
-            inside.append(Block(f"if (block >= {sizes.index(blocks)})", picks))
-            inside[-1].body.append(f"first = {sizes.index(blocks)};")  # type: ignore[union-attr]
+            inside.append(
+                Block(f"if (block >= {first_block})", [*picks, f"first = {first_block};"])
+            )
             blocks += more
         inside[:0] = ["i64 first = 0;"] * bool(others)
         place = "block - first" if others else "block"
