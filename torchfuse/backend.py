@@ -8,10 +8,11 @@ from typing import Any
 from functorch.compile import min_cut_rematerialization_partition
 from torch import fx
 
+from torchfuse import reuse
 from torchfuse.errors import TorchfuseError
 from torchfuse.frontend.decompositions import decompositions
 from torchfuse.options import Options
-from torchfuse.pipeline import compile_module
+from torchfuse.pipeline import program_of
 from torchfuse.torch_private import aot_autograd
 
 #: All mean the same here: nothing is chosen by timing, and we capture no CUDA graphs.
@@ -31,9 +32,11 @@ def compile_graph(
         raise TorchfuseError(f"unknown mode {mode!r}; the modes are {', '.join(MODES)}")
     # Resolved now: the backward graph compiles later, perhaps on another thread.
     resolved = Options.resolve(options or {})
-    return through_autograd(lambda graph, _: compile_module(graph, resolved))(
-        module, example_inputs
-    )
+    if reuse.is_worthwhile(module, resolved):
+        with reuse.caching(resolved) as compiler:
+            return through_autograd(compiler)(module, example_inputs)
+    backend = through_autograd(lambda graph, _: program_of(graph, resolved).load())
+    return backend(module, example_inputs)
 
 
 def through_autograd(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -19,8 +18,8 @@ from torchfuse.kernel.buffers import donations, written_in_place
 from torchfuse.kernel.build import Kernel, build_kernel
 from torchfuse.options import Options
 from torchfuse.runtime.cache import KernelCache
-from torchfuse.runtime.launcher import Toolchain, launchers, schedule_for
-from torchfuse.runtime.program import KernelCall, Program, assemble
+from torchfuse.runtime.launcher import Toolchain, schedule_for
+from torchfuse.runtime.program import KernelCall, Program, write_program
 from torchfuse.runtime.verify import Verifier
 from torchfuse.targets import CpuTarget, Target, parse_target, target_of
 
@@ -32,8 +31,7 @@ class Translation:
     """A graph as source text, before any compiler has run."""
 
     plan: FusionPlan
-    #: Each partition's kernel, and the values that are its arguments.
-    kernels: dict[Partition, tuple[Kernel, list[str]]]
+    calls: dict[Partition, KernelCall]
     #: Repeated layers share a kernel, and so a schedule.
     schedules: dict[Kernel, Schedule]
     #: Results that are written over other values.
@@ -48,40 +46,41 @@ def translate(module: fx.GraphModule, options: Options, donate: bool = True) -> 
     fused = plan(graph, options)
     log.debug("plan:\n%s", fused)
     reused = written_in_place(graph) | (donations(fused) if donate and not options.verify else {})
-    prefer_columns = options.prefer_column_reductions
-    kernels = {p: build_kernel(graph, p, reused, prefer_columns) for p in fused.partitions}
-    distinct = dict.fromkeys(kernel for kernel, _ in kernels.values())
+    built = {
+        partition: build_kernel(graph, partition, reused, options.prefer_column_reductions)
+        for partition in fused.partitions
+    }
+    distinct = dict.fromkeys(kernel for kernel, _ in built.values())
     schedules = {kernel: schedule_for(kernel, targets[kernel.device]) for kernel in distinct}
     for kernel, schedule in schedules.items():
         log.debug("sections:\n%s\nsource:\n%s", kernel, schedule.text)
-    return Translation(fused, kernels, schedules, reused, targets)
+    references = subgraphs(fused) if options.verify else {}
+    calls = {}
+    for partition, (kernel, arguments) in built.items():
+        name, subgraph = schedules[kernel].name, references.get(partition)
+        verifier = Verifier(name, kernel.ops, subgraph) if subgraph else None
+        calls[partition] = KernelCall(kernel, arguments, verifier)
+    return Translation(fused, calls, schedules, reused, targets)
 
 
-def compile_kernels(translation: Translation, options: Options) -> dict[Partition, KernelCall]:
-    launch: dict[Kernel, Callable[..., None]] = {}
-    for device, target in translation.targets.items():
-        on_cpu = device.type == "cpu"
-        kernels = [kernel for kernel in translation.schedules if kernel.device == device]
-        if kernels and on_cpu and not (isinstance(target, CpuTarget) or options.emulate):
+def program_of(module: fx.GraphModule, options: Options) -> Program:
+    translation = translate(module, options)
+    source, constants = write_program(translation.plan, translation.calls, translation.reused)
+    log.debug("program:\n%s", source)
+    return Program(source, constants, translation.schedules, toolchains(translation, options))
+
+
+def toolchains(translation: Translation, options: Options) -> dict[torch.device, Toolchain]:
+    found = {}
+    for device in dict.fromkeys(kernel.device for kernel in translation.schedules):
+        target, on_cpu = translation.targets[device], device.type == "cpu"
+        if on_cpu and not (isinstance(target, CpuTarget) or options.emulate):
             raise TorchfuseError(
                 f"the target is {target}, but the tensors are on the CPU; move them to a GPU, "
                 "or set emulate=True to run the GPU kernels on the CPU"
             )
-        toolchain = Toolchain(target, on_cpu, KernelCache(options.cache_path))
-        schedules = [translation.schedules[kernel] for kernel in kernels]
-        launch.update(zip(kernels, launchers(kernels, schedules, toolchain), strict=True))
-    calls = {}
-    references = subgraphs(translation.plan) if options.verify else {}
-    for partition, (kernel, arguments) in translation.kernels.items():
-        name, subgraph = translation.schedules[kernel].name, references.get(partition)
-        verifier = Verifier(name, kernel.ops, subgraph) if subgraph else None
-        calls[partition] = KernelCall(launch[kernel], arguments, kernel.symbols, verifier)
-    return calls
-
-
-def compile_module(module: fx.GraphModule, options: Options) -> Program:
-    translation = translate(module, options)
-    return assemble(translation.plan, compile_kernels(translation, options), translation.reused)
+        found[device] = Toolchain(target, on_cpu, KernelCache(options.cache_path))
+    return found
 
 
 def _targets(module: fx.GraphModule, options: Options) -> dict[torch.device, Target]:

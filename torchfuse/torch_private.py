@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
+from torch._inductor.output_code import OutputCode
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils import _pytree as pytree
@@ -22,6 +25,7 @@ __all__ = [
     "Mod",
     "OpOverload",
     "OpOverloadPacket",
+    "OutputCode",
     "PythonMod",
     "aot_autograd",
     "get_decompositions",
@@ -118,3 +122,16 @@ def without_export_guards(module: torch.nn.Module) -> torch.nn.Module:
     for node in graph.find_nodes(op="call_module", target="_guards_fn"):
         graph.erase_node(node)
     return torch.fx.GraphModule(module, graph)
+
+
+@contextmanager
+def autograd_cache(tag: str, compile_one: Callable[..., Any]) -> Iterator[Any]:
+    """Gives a compiler whose results AOTAutograd's cache stores, under keys that hold `tag`."""
+    config: Any = torch.compiler.config
+    # Bundled, so that the entry holds our programs; then backward cannot wait for its first call.
+    settings = {"bundled_autograd_cache": True, "force_non_lazy_backward_lowering": True}
+    with (
+        torch._functorch.config.patch(settings),
+        config.patch(cache_key_tag=config.cache_key_tag + tag),
+    ):
+        yield SerializableAOTDispatchCompiler(OutputCode, compile_one)

@@ -88,7 +88,7 @@ def _describe(report: Report, title: str, translation: Translation) -> None:
 
 
 def _kernel(translation: Translation, partition: Partition, counted: set[fx.Node]) -> KernelReport:
-    kernel, _ = translation.kernels[partition]
+    kernel = translation.calls[partition].kernel
     schedule, position = translation.schedules[kernel], translation.plan.graph.position
     members = sorted(partition.members.values(), key=lambda value: position[value.name])
     nodes = list(dict.fromkeys(member.origin for member in members))

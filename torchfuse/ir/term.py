@@ -62,6 +62,10 @@ class Term(metaclass=_Interned):
     def free_axes(self) -> frozenset[Axis]:
         return axes_of(*self.children)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Through the constructor, which interns it."""
+        return type(self), tuple(getattr(self, name) for name in self.__match_args__)  # type: ignore[attr-defined]
+
 
 def axes_of(*terms: object) -> frozenset[Axis]:
     found: frozenset[Axis] = frozenset()

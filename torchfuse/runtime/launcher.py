@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -44,23 +44,23 @@ def schedule_for(kernel: Kernel, target: Target, sizes: SizeClass | None = None)
 
 
 def launchers(
-    kernels: Sequence[Kernel], schedules: Sequence[Schedule], toolchain: Toolchain
-) -> list[Callable[..., None]]:
+    schedules: Mapping[Kernel, Schedule], toolchains: Mapping[torch.device, Toolchain]
+) -> dict[Kernel, Callable[..., None]]:
     """Compiled together. Each takes its kernel's parameters, and then its symbols."""
-    entries = _compile(schedules, [kernel.device for kernel in kernels], toolchain)
-    return [
-        _Variant(kernel, schedule, each, toolchain, aligned=True).launch
-        for kernel, schedule, each in zip(kernels, schedules, entries, strict=True)
-    ]
+    found = {}
+    for device, toolchain in toolchains.items():
+        own = {kernel: each for kernel, each in schedules.items() if kernel.device == device}
+        entries = _compile(list(own.values()), device, toolchain) if own else []
+        for (kernel, schedule), each in zip(own.items(), entries, strict=True):
+            found[kernel] = _Variant(kernel, schedule, each, toolchain, aligned=True).launch
+    return found
 
 
 def _compile(
-    schedules: Sequence[Schedule], devices: Sequence[torch.device], toolchain: Toolchain
+    schedules: Sequence[Schedule], device: torch.device, toolchain: Toolchain
 ) -> list[list[Any]]:
     """The entry point of each launch of each schedule."""
     target, cache = toolchain.target, toolchain.cache
-    if not schedules:
-        return []
     names = [[each.name + launch.suffix for launch in each.launches] for each in schedules]
     texts = {each.name: each.text for each in schedules}
     found: list[Any]
@@ -74,7 +74,7 @@ def _compile(
         codes = rtc.compile_cached([each.source for each in schedules], target, cache)
         found = [
             driver.load(code, group, target, device)
-            for code, group, device in zip(codes, names, devices, strict=True)
+            for code, group in zip(codes, names, strict=True)
         ]
     return [[loaded[name] for name in group] for loaded, group in zip(found, names, strict=True)]
 
@@ -121,7 +121,7 @@ class _Variant:
                 given = zip(kernel.parameters, arguments, strict=False)
                 aligned = not any(a.data_ptr() % 16 for p, a in given if p.form == "tensor")
                 schedule = schedule_for(kernel, toolchain.target, SizeClass(values, aligned))
-                [entries] = _compile([schedule], [kernel.device], toolchain)
+                [entries] = _compile([schedule], kernel.device, toolchain)
                 self._next = _Variant(kernel, schedule, entries, toolchain, aligned)
                 self._namespace["otherwise"] = self._next.launch
         self._next.launch(*arguments)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -15,39 +14,56 @@ import torch
 from torch import fx
 
 from torchfuse import torch_private
+from torchfuse.codegen.schedule import Schedule
 from torchfuse.errors import TorchfuseError
 from torchfuse.frontend.sizes import expression_of
 from torchfuse.fusion.plan import FusionPlan, Partition
 from torchfuse.ir.graph import Buffer, Call, Value, View
-from torchfuse.ir.index import Symbol
 from torchfuse.ir.layout import Shape
+from torchfuse.kernel.build import Kernel
+from torchfuse.runtime.launcher import Toolchain, launchers
 from torchfuse.runtime.verify import Verifier
-
-log = logging.getLogger(__name__)
-
-#: Takes one list of inputs, which it empties, so that each is freed after its last use.
-Program = Callable[[list[Any]], Any]
 
 _VARIABLE = re.compile(r"\bv\d+_\w+")
 
 
 @dataclass(frozen=True)
 class KernelCall:
-    launch: Callable[..., None]
+    kernel: Kernel
     #: The value for each of the kernel's parameters.
     arguments: Sequence[str]
-    symbols: Sequence[Symbol]
     verifier: Verifier | None = None
 
 
-def assemble(
+@dataclass(frozen=True)
+class Program:
+    source: str
+    #: What the source names. Each `Kernel` among them stands for its launcher.
+    constants: dict[str, Any]
+    schedules: dict[Kernel, Schedule]
+    toolchains: dict[torch.device, Toolchain]
+
+    def load(self) -> Callable[[list[Any]], Any]:
+        """It takes one list of inputs, and empties it so that each is freed after its last use."""
+        launch = launchers(self.schedules, self.toolchains)
+        namespace = {
+            n: launch[c] if isinstance(c, Kernel) else c for n, c in self.constants.items()
+        }
+        namespace |= {"torch": torch, "math": math, "conform": conform, "empty": allocate}
+        namespace |= {
+            "view": torch_private.reinterpret,
+            "empty_cpu": torch_private.empty_strided_cpu,
+        }
+        exec(compile(self.source, "<torchfuse program>", "exec"), namespace)
+        return torch_private.boxed(namespace["run"])
+
+
+def write_program(
     plan: FusionPlan, calls: Mapping[Partition, KernelCall], reused: Mapping[str, str]
-) -> Program:
+) -> tuple[str, dict[str, Any]]:
+    """A program's source and constants."""
     writer = _Writer(plan, calls, reused)
-    source = writer.source()
-    log.debug("program:\n%s", source)
-    exec(compile(source, "<torchfuse program>", "exec"), writer.constants)
-    return torch_private.boxed(writer.constants["run"])
+    return writer.source(), writer.constants
 
 
 def allocate(shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -84,12 +100,7 @@ class _Writer:
         self.graph = plan.graph
         self.calls = calls
         self.reused = reused
-        self.constants: dict[str, Any] = {
-            "torch": torch,
-            "math": math,
-            "view": torch_private.reinterpret,
-            "conform": conform,
-        }
+        self.constants: dict[str, Any] = {}
         self.lines: list[str] = []
         self.values: dict[str, str] = {}
         self.nodes: dict[fx.Node, str] = {}
@@ -200,10 +211,8 @@ class _Writer:
     def _allocate(self, value: Value) -> None:
         layout = f"{_tuple(value.shape)}, {_tuple(value.strides)}, {value.dtype}"
         if value.device.type == "cpu":
-            self.constants["empty_cpu"] = torch_private.empty_strided_cpu
             self.values[value.name] = self._assign(value.name, f"empty_cpu({layout})")
         else:
-            self.constants["empty"] = allocate
             device = self._constant(value.device, "device")
             self.values[value.name] = self._assign(value.name, f"empty({layout}, {device})")
 
@@ -260,8 +269,8 @@ class _Writer:
                     name, self._viewed(name, value.shape, value.strides)
                 )
         call = self.calls[partition]
-        arguments = [*map(self._value, call.arguments), *map(str, call.symbols)]
-        self.lines.append(f"{self._constant(call.launch, 'kernel')}({', '.join(arguments)})")
+        arguments = [*map(self._value, call.arguments), *map(str, call.kernel.symbols)]
+        self.lines.append(f"{self._constant(call.kernel, 'kernel')}({', '.join(arguments)})")
 
     def _outputs(self) -> None:
         returned: set[str] = set()

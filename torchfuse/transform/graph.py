@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,8 +13,9 @@ from torchfuse.errors import TorchfuseError
 from torchfuse.fusion.plan import Partition
 from torchfuse.fusion.subgraph import Subgraph, subgraphs
 from torchfuse.ir.graph import Buffer, Call, Graph, Value, View
+from torchfuse.kernel.build import Kernel
 from torchfuse.pipeline import Translation
-from torchfuse.runtime.program import KernelCall, allocate, conform
+from torchfuse.runtime.program import allocate, conform
 from torchfuse.torch_private import reinterpret
 
 
@@ -34,13 +35,19 @@ class FusedKernel(nn.Module):
     """One partition. `subgraph` takes the same arguments, and `source` compiles alone."""
 
     def __init__(
-        self, translation: Translation, partition: Partition, call: KernelCall, subgraph: Subgraph
+        self,
+        translation: Translation,
+        partition: Partition,
+        launch: Callable[..., None],
+        subgraph: Subgraph,
     ) -> None:
         super().__init__()
         graph = translation.plan.graph
-        schedule = translation.schedules[translation.kernels[partition][0]]
+        call = translation.calls[partition]
+        schedule = translation.schedules[call.kernel]
         self.source, self.name = schedule.source, schedule.name
         self._call = call
+        self._run = launch
         self._reference = subgraph
         self._results = [graph.values[name] for name in partition.results]
         needed = [*partition.operands, *(view.base for view in subgraph.inputs.values() if view)]
@@ -91,7 +98,7 @@ class FusedKernel(nn.Module):
 
         verifier, inputs = self._call.verifier, self._reference.inputs.values()
         expected = verifier and all(inputs) and verifier.expect(*map(tensor, filter(None, inputs)))
-        self._call.launch(*(values[name] for name in self._call.arguments))
+        self._run(*(values[name] for name in self._call.arguments))
         if verifier and expected:
             verifier.compare(expected, *(tensor(view) for _, view in self._reference.outputs))
 
@@ -101,11 +108,14 @@ class FusedKernel(nn.Module):
 
 class GraphWriter:
     def __init__(
-        self, graph: fx.Graph, translation: Translation, calls: Mapping[Partition, KernelCall]
+        self,
+        graph: fx.Graph,
+        translation: Translation,
+        launchers: Mapping[Kernel, Callable[..., None]],
     ) -> None:
         self.graph = graph
         self.translation = translation
-        self.calls = calls
+        self.launchers = launchers
         self.ir = translation.plan.graph
         #: Kernels and constants, by the names that the graph uses for them.
         self.attributes: dict[str, Any] = {}
@@ -163,7 +173,8 @@ class GraphWriter:
         return self._values[value.name]
 
     def _launch(self, partition: Partition, subgraph: Subgraph) -> None:
-        kernel = FusedKernel(self.translation, partition, self.calls[partition], subgraph)
+        launch = self.launchers[self.translation.calls[partition].kernel]
+        kernel = FusedKernel(self.translation, partition, launch, subgraph)
         operands = tuple(map(self._value, kernel.operands.values()))
         node = self.graph.create_node("call_module", self.attribute("fused", kernel), operands)
         for k, name in enumerate(partition.results):

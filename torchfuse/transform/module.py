@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, fx, nn
 
 from torchfuse.options import Options
-from torchfuse.pipeline import compile_kernels, translate
+from torchfuse.pipeline import toolchains, translate
+from torchfuse.runtime.launcher import launchers
 from torchfuse.torch_private import pytree, share_state, without_export_guards
 from torchfuse.transform.capture import Capture, Layout, capture, layout_of, state_of
 from torchfuse.transform.dispatch import Dispatch, Recipe
@@ -56,7 +57,8 @@ class FusedModule(fx.GraphModule):
         traced = capture(original, examples)
         translation = translate(traced.graph, options, donate=False)
         graph = fx.Graph()
-        writer = GraphWriter(graph, translation, compile_kernels(translation, options))
+        launch = launchers(translation.schedules, toolchains(translation, options))
+        writer = GraphWriter(graph, translation, launch)
         arguments = list(_arguments(graph, dispatch.signature, examples))
         inputs = [*map(graph.get_attr, state_of(original)), *arguments]
         graph.output(_result(writer, traced, writer.write(inputs, taken=original)))

@@ -1,0 +1,43 @@
+"""Print docs/ops.md from the rule table: `python -m scripts.ops_table > docs/ops.md`."""
+
+from itertools import groupby
+
+from torchfuse.frontend.decompositions import decompositions
+from torchfuse.frontend.rules import RULES
+
+INTRODUCTION = """\
+# Supported ops
+
+These ATen ops run in generated kernels, on bool, uint8, int8, int16, int32, int64, float16,
+bfloat16, float32 and float64. So do the ops that torch builds from them, such as `layer_norm`,
+`cross_entropy` and `normalize`, and the `_foreach_` form of each. A name with a dot is one
+overload. Views cost nothing, and in-place ops arrive as their functional forms.
+
+Any other op is an ATen call, in program order, and `explain` lists it with the reason. That covers
+matrix products, convolution, attention, pooling, random numbers, scatters, scans, sorts, special
+functions, custom and higher-order ops, complex and sparse tensors, other devices, and shapes that
+depend on data.
+
+`python -m scripts.ops_table > docs/ops.md` writes this page.
+"""
+
+
+def page() -> str:
+    groups = {
+        "With a rule of their own": set(RULES),
+        "Split into other ops while tracing": {op.overloadpacket.__name__ for op in decompositions()},
+    }
+    return INTRODUCTION + "".join(f"\n## {title}\n\n{_table(ops)}" for title, ops in groups.items())
+
+
+def _table(ops: set[str]) -> str:
+    ordered = sorted(ops, key=lambda name: name.lstrip("_") + name)
+    rows = [
+        f"| {letter} | {', '.join(f'`{name}`' for name in names)} |\n"
+        for letter, names in groupby(ordered, lambda name: name.lstrip("_")[0])
+    ]
+    return "| | Ops |\n| --- | --- |\n" + "".join(rows)
+
+
+if __name__ == "__main__":
+    print(page(), end="")
