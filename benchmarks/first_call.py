@@ -85,7 +85,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=["gpt2", "llama"], help="from zoo.py")
     parser.add_argument("--mode", choices=["inference", "training"], default="inference")
-    parser.add_argument("--size", choices=["tiny", "bench"], default="bench")
+    parser.add_argument("--size", choices=["tiny", "bench", "deep"], default="bench")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--output", type=Path, metavar="STEM", help="write STEM.json")
     arguments = parser.parse_args()

@@ -1,4 +1,4 @@
-"""Random-weight transformers models: "tiny" for tests, and "bench" with realistic widths."""
+"""Random-weight transformers models: "tiny" for tests, "bench", wide, "deep"."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,6 +25,7 @@ class Size:
 SIZES = {
     "tiny": Size(32, 4, 2, 101, batch=2, tokens=12, channels=(8, 16), pixels=32, patch=8),
     "bench": Size(768, 12, 2, 8000, batch=2, tokens=128, channels=(64, 128), pixels=160, patch=16),
+    "deep": Size(256, 4, 12, 1000, batch=2, tokens=64, channels=(16, 32), pixels=64, patch=16),
 }
 _CLASSES = 10
 

@@ -25,7 +25,9 @@ depend on data.
 def page() -> str:
     groups = {
         "With a rule of their own": set(RULES),
-        "Split into other ops while tracing": {op.overloadpacket.__name__ for op in decompositions()},
+        "Split into other ops while tracing": {
+            op.overloadpacket.__name__ for op in decompositions()
+        },
     }
     return INTRODUCTION + "".join(f"\n## {title}\n\n{_table(ops)}" for title, ops in groups.items())
 

@@ -14,6 +14,7 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(prefix="torchfuse-tests-")
         config.add_cleanup(folder.cleanup)
         os.environ["TORCHFUSE_CACHE_DIR"] = folder.name
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(folder.name, "torch")
 
 
 def require_compiler(dialect):

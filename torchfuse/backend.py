@@ -32,7 +32,7 @@ def compile_graph(
         raise TorchfuseError(f"unknown mode {mode!r}; the modes are {', '.join(MODES)}")
     # Resolved now: the backward graph compiles later, perhaps on another thread.
     resolved = Options.resolve(options or {})
-    if reuse.is_worthwhile(module, resolved):
+    if reuse.is_worthwhile(module, example_inputs, resolved):
         with reuse.caching(resolved) as compiler:
             return through_autograd(compiler)(module, example_inputs)
     backend = through_autograd(lambda graph, _: program_of(graph, resolved).load())

@@ -6,7 +6,7 @@ import io
 import logging
 import pickle
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
 from operator import attrgetter
@@ -26,13 +26,18 @@ from torchfuse.torch_private import OpOverload, OutputCode, autograd_cache, boxe
 
 log = logging.getLogger(__name__)
 
-#: A smaller graph is traced in about the time that torch takes to load and ask its cache.
-_LEAST_NODES = 100
+#: A smaller graph is traced in about the time that torch takes to load its cache's code.
+_LEAST_NODES = 400
+#: Tracing takes about this many times longer with a backward graph.
+_TRAINING_COST = 3
 
 
-def is_worthwhile(module: fx.GraphModule, options: Options) -> bool:
+def is_worthwhile(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> bool:
+    trains = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
     watched = options.verify or log.isEnabledFor(logging.DEBUG)
-    return len(module.graph.nodes) >= _LEAST_NODES and not watched
+    return (
+        len(module.graph.nodes) * (_TRAINING_COST if trains else 1) >= _LEAST_NODES and not watched
+    )
 
 
 def caching(options: Options) -> AbstractContextManager[Any]:

@@ -116,9 +116,10 @@ def traced_value(size: Any) -> int:
 
 def without_export_guards(module: torch.nn.Module) -> torch.nn.Module:
     """The input checks of a module from torch.export are closures, which do not pickle."""
-    if not (isinstance(module, torch.fx.GraphModule) and hasattr(module, "validate_inputs")):
+    if not (isinstance(module, torch.fx.GraphModule) and hasattr(module, "_guards_fn")):
         return module
     graph = copy.deepcopy(module.graph)
+    graph._tracer_cls = None  # Unpickling would try to make one, with no arguments.
     for node in graph.find_nodes(op="call_module", target="_guards_fn"):
         graph.erase_node(node)
     return torch.fx.GraphModule(module, graph)
