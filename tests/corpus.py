@@ -111,7 +111,7 @@ CORPUS = {
     ),
     "batch": Entry(update_all, normal((8, 8), (5,), (8, 8), (1024,), (5,)), ("block - first",)),
     "short rows": Entry(softmax, with_nan_and_ties(70, 24), ("warp_reduce<Max<f32>, 8>",)),
-    "odd rows": Entry(softmax, normal((9, 197), dtype=HALF), ("block_reduce",), vectors=False),
+    "odd rows": Entry(softmax, normal((9, 197), dtype=HALF), ("load<1, true>",), vectors=False),
     "rows in registers": Entry(
         lambda x, w: F.layer_norm(x, w.shape, w), normal((3, 4096), (4096,)), ("block_reduce",)
     ),

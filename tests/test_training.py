@@ -7,6 +7,7 @@ from harness import assert_same, check, compiled, device_of, on_each_target, ran
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import torchfuse
 from benchmarks.measure import kernels_and_fallbacks
 
 
@@ -108,3 +109,10 @@ def test_an_adamw_step_is_a_few_kernels(foreach, target):
     kernels, fallbacks = kernels_and_fallbacks(step)
     assert kernels <= 3
     assert not fallbacks
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda:sm_90"])
+def test_cross_entropy_never_stores_its_log_probabilities(target):
+    [logits], labels = leaves((32, 4000)), torch.randint(4000, (32,))
+    report = torchfuse.explain(F.cross_entropy, target=target)(logits, labels)
+    assert sum(kernel.bytes_moved for kernel in report.kernels) < 3.1 * logits.nbytes

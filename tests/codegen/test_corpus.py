@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 from corpus import CORPUS, run
-from harness import HAS_GPU, assert_same, compiled, fresh, randn
+from harness import HAS_GPU, assert_same, check, compiled, fresh, randn
 
 import torchfuse
 from torchfuse.runtime.emulator import reversed_threads
@@ -104,6 +104,7 @@ def test_indices_are_64_bit_only_past_2_to_the_31(nvrtc):
         options = torchfuse.options.Options(target="cuda:sm_90")
         [schedule] = torchfuse.pipeline.translate(graph, options).schedules.values()
         assert index in schedule.text
+        assert f"for ({index[:3]} lane" in schedule.text
         assert compile_gpu(schedule.source, parse_target("cuda:sm_90")).code
 
 
@@ -125,3 +126,8 @@ def test_one_graph_serves_every_size_class(function, target):
         for shape in [(2, 3), (64, 128), (33, 1025), (3, 70001), (2500, 6)]:
             [x] = fresh([randn(*shape)], target)
             assert_same(run(x), function(x), scale=4)
+
+
+def test_threads_past_the_last_row_check_no_index():
+    table, index = torch.arange(32.0).repeat(5, 1), torch.zeros(300, dtype=torch.int64)
+    check(lambda t, i: i.copy_(t[i].argmax(1)), table, index, target="cuda:sm_90")

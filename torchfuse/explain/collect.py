@@ -11,12 +11,22 @@ from functorch.compile import make_boxed_func, min_cut_rematerialization_partiti
 from torch import fx
 
 from torchfuse.backend import through_autograd
-from torchfuse.explain.report import Fallback, GraphOutline, KernelReport, RefusedMerge, Report
+from torchfuse.explain.report import (
+    Fallback,
+    GraphOutline,
+    KernelReport,
+    RefusedMerge,
+    Report,
+    short,
+)
 from torchfuse.fusion.plan import Partition
 from torchfuse.ir.graph import Call, op_name, source_line
 from torchfuse.options import Options
 from torchfuse.pipeline import Translation, translate
 from torchfuse.torch_private import pytree, traced_value
+
+#: These read only a part of their first operand.
+_LOOKUPS = ("embedding", "gather", "index", "index_select", "unsafe_index")
 
 
 def explain(function: Callable[..., Any], **options: Any) -> Callable[..., Report]:
@@ -92,7 +102,7 @@ def _kernel(translation: Translation, partition: Partition, counted: set[fx.Node
     schedule, position = translation.schedules[kernel], translation.plan.graph.position
     members = sorted(partition.members.values(), key=lambda value: position[value.name])
     nodes = list(dict.fromkeys(member.origin for member in members))
-    eager_bytes = sum(size for node in nodes if node not in counted for size in _traffic(node))
+    eager_bytes = sum(_traffic(node) for node in nodes if node not in counted)
     counted.update(nodes)
     kinds = {section.kind for section in kernel.sections}
     return KernelReport(
@@ -114,11 +124,17 @@ def _kernel(translation: Translation, partition: Partition, counted: set[fx.Node
     )
 
 
-def _traffic(node: fx.Node) -> Iterator[int]:
+def _traffic(node: fx.Node) -> int:
     """The least that eager moves for one op: each operand and result once."""
-    for tensor in pytree.tree_leaves(
-        [each.meta.get("val") for each in (*node.all_input_nodes, node)]
-    ):
+    results = sum(_sizes(node))
+    operands = [size for each in node.all_input_nodes for size in _sizes(each)]
+    if short(op_name(node)) in _LOOKUPS:
+        operands[0] = min(operands[0], results)
+    return sum(operands) + results
+
+
+def _sizes(node: fx.Node) -> Iterator[int]:
+    for tensor in pytree.tree_leaves(node.meta.get("val")):
         if isinstance(tensor, torch.Tensor):
             steps = zip(tensor.shape, tensor.stride(), strict=True)
             yield tensor.itemsize * math.prod(traced_value(n) for n, s in steps if traced_value(s))

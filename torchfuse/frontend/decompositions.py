@@ -19,7 +19,9 @@ from torchfuse.torch_private import OpOverload, get_decompositions, written_argu
 
 aten = torch.ops.aten
 
+#: The partitioner never recomputes a `detach`, and autograd puts one on each result it saves.
 BY_TORCH = """
+    detach
     nll_loss_forward nll_loss2d_forward binary_cross_entropy_with_logits smooth_l1_loss
     smooth_l1_loss_backward huber_loss huber_loss_backward soft_margin_loss glu glu_backward
     logit_backward pixel_shuffle pixel_unshuffle channel_shuffle rot90 _weight_norm_interface

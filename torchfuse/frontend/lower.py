@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Collection
 from functools import partial
 from typing import Any
@@ -26,6 +27,7 @@ aten = torch.ops.aten
 MAX_RANK = 16
 #: Dynamo and AOTAutograd put these in graphs; other prims differ from their ATen namesakes.
 _PRIMS = ("convert_element_type", "fma")
+_LIBRARY_OPS = re.compile("mm$|convolution|attention")
 _NUMBERS = (bool, int, float, *SYMBOLIC)
 _ALLOCATIONS = """
     empty empty_like empty_strided empty_permuted new_empty new_empty_strided
@@ -106,7 +108,10 @@ class _Lowering:
             return self._for_each(node, name.removeprefix("_foreach_"), result)
         rule = find_rule(name, overload)
         if rule is None or (op.namespace == "prims") != (name in _PRIMS):
-            raise Unsupported("there is no rule for it")
+            is_library = _LIBRARY_OPS.search(name)
+            raise Unsupported(
+                "it has a tuned library kernel" if is_library else "there is no rule for it"
+            )
         views = self._apply(node, rule, node.args, _as_list(result))
         return views if isinstance(result, (list, tuple)) else views[0]
 

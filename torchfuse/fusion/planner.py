@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 
@@ -121,15 +122,30 @@ class _Planner:
                 readers = self.units.readers[name]
                 if name in self.graph.required or not readers:
                     continue
+                if self._is_sampled(name):
+                    formula = self._formula(unit.pattern, name, from_reduced=True)
+                    changed |= bool(formula and self._inline_everywhere(unit, formula))
+                    continue
                 formula = self._formula(unit.pattern, name)
                 alone = sum(map(self.units.is_stored, unit.pattern.homes)) == 1
                 if formula and cost.recomputing_pays(formula, len(readers), alone):
                     changed |= self._inline_everywhere(unit, formula)
         return changed
 
-    def _formula(self, pattern: Pattern, name: str) -> Pattern | None:
-        """A Trivial that makes `name` from the operands of `pattern`, if there is a short one."""
-        needed = pattern.needed_for([name]).values()
+    def _is_sampled(self, name: str) -> bool:
+        """Whether its readers look at a small part of it, as a loss does at log-probabilities."""
+        loads = [load for each in self.units.readers[name] for load in each.pattern.operands[name]]
+        return 16 * cost.bytes_read(loads) <= self.graph.computed(name).bytes_hint
+
+    def _formula(self, pattern: Pattern, name: str, from_reduced: bool = False) -> Pattern | None:
+        """A Trivial that makes `name` from the operands of `pattern`, if there is a short one.
+
+        With `from_reduced` it may also load the pattern's reduced values, which are then stored.
+        """
+        reduced = {each for each, home in pattern.homes.items() if home.reduced and from_reduced}
+        reduced.discard(name)
+        members = {each: value for each, value in pattern.members.items() if each not in reduced}
+        needed = replace(pattern, members=members).needed_for([name]).values()
         if len(needed) > _MAX_RECOMPUTED_VALUES or any(value.reduction for value in needed):
             return None
         last, *others = sorted(needed, key=lambda value: -self.graph.position[value.name])
@@ -144,6 +160,7 @@ class _Planner:
         in_memory = all(
             operand not in self.units.maker or self.units.maker[operand].patterns != [pattern]
             for operand in formula.operands
+            if operand not in reduced
         )
         return formula if in_memory and not self.units.touches_written_memory(formula) else None
 

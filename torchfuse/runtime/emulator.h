@@ -191,7 +191,7 @@ inline unsigned short float_to_half(float value) {
   return sign | (rest - (112u << 23) + 0xfffu + (rest >> 13 & 1u)) >> 13;
 }
 
-inline unsigned short opaque(unsigned short bits) { return bits; }
+template <class T> T opaque(T bits) { return bits; }
 inline void bad_index() { machine.request->status |= BAD_INDEX; }
 inline void zero_divisor() { machine.request->status |= ZERO_DIVISOR; }
 

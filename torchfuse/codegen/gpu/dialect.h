@@ -26,7 +26,7 @@ TF_INLINE unsigned short float_to_half(float value) {
   asm("" : "+v"(value));  // or a product and this cast merge into one rounding
   return __builtin_bit_cast(unsigned short, _Float16(value));
 }
-TF_INLINE unsigned short opaque(unsigned short bits) { return bits; }  // saves no register here
+template <class T> TF_INLINE T opaque(T bits) { return bits; }  // saves no register here
 TF_INLINE void bad_index() { __builtin_trap(); }
 TF_INLINE void zero_divisor() {}
 TF_INLINE void check_access(const void*, int, int) {}
@@ -57,6 +57,10 @@ TF_INLINE unsigned short float_to_half(float value) {
 }
 TF_INLINE unsigned short opaque(unsigned short bits) {
   asm volatile("" : "+h"(bits));
+  return bits;
+}
+TF_INLINE unsigned opaque(unsigned bits) {
+  asm volatile("" : "+r"(bits));
   return bits;
 }
 TF_INLINE void bad_index() { __assertfail("index out of bounds", "torchfuse", 0, "kernel", 1); }

@@ -37,7 +37,16 @@ TF_INLINE f64 fma(f64 x, f64 y, f64 z) { return TF_LIBM(fma)(x, y, z); }
 TF_INLINE bool signbit(f32 x) { return bit_cast<i32>(x) < 0; }
 TF_INLINE bool signbit(f64 x) { return bit_cast<i64>(x) < 0; }
 
-template <class T> TF_INLINE T sigmoid(T x) { return T(1) / (T(1) + exp(-x)); }
+// Within an ulp, for x >= 1. An exact division is ten instructions and a branch.
+template <class T> TF_INLINE T reciprocal(T x) { return T(1) / x; }
+#ifdef TF_SM80
+TF_INLINE f32 reciprocal(f32 x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+#endif
+
+template <class T> TF_INLINE T sigmoid(T x) { return reciprocal(T(1) + exp(-x)); }
 template <class T> TF_INLINE T normal_cdf(T x) {
   return T(0.5) * (T(1) + erf(x * T(0.70710678118654752440)));
 }

@@ -30,6 +30,31 @@ template <class S, int N> struct alignas(N * sizeof(S) < 16 ? N * sizeof(S) : 16
   TF_INLINE const S& operator[](int lane) const { return lanes[lane]; }
 };
 
+// bfloat16 lanes go through whole registers: one instruction to widen, half of one to round.
+template <class S, int N> TF_INLINE Widened<S> widen(const Pack<S, N>& pack, int lane) {
+  return widen(pack[lane]);
+}
+template <int N> TF_INLINE f32 widen(const Pack<bf16, N>& pack, int lane) {
+  if constexpr (N == 1) return widen(pack[0]);
+  else {
+    const u32 pair = dialect::opaque(bit_cast<Pack<u32, N / 2>>(pack)[lane / 2]);
+    return bit_cast<f32>(lane % 2 ? pair & 0xffff0000u : pair << 16);
+  }
+}
+template <int N> TF_INLINE Pack<bf16, N> round_to_bf16(const Pack<f32, N>& wide) {
+  Pack<u32, N / 2> pairs;
+#pragma unroll
+  for (int k = 0; k < N / 2; ++k) {
+#ifdef TF_SM80
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pairs[k]) : "f"(wide[2 * k + 1]), "f"(wide[2 * k]));
+#else
+    pairs[k] = bit_cast<u32>(round_to<bf16>(wide[2 * k + 1])) |
+               bit_cast<u32>(round_to<bf16>(wide[2 * k])) >> 16;
+#endif
+  }
+  return bit_cast<Pack<bf16, N>>(pairs);
+}
+
 template <int N, bool Aligned, class S> TF_INLINE Pack<S, N> load(const S* from) {
   if constexpr (Aligned) {
     return in_global(reinterpret_cast<const Pack<S, N>*>(from));

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
+import torch
+
 from torchfuse.codegen.emitter import Emitter, Functions, value_type
 from torchfuse.codegen.loops import Block, ThreadReduce
 from torchfuse.ir.dtypes import NAMES
@@ -17,7 +19,7 @@ from torchfuse.ir.index import (
     exact_quotient,
     stride_along,
 )
-from torchfuse.ir.scalar import Load, Reduction, Scalar, Store
+from torchfuse.ir.scalar import Apply, Checked, Load, Reduction, Scalar, Store
 from torchfuse.ir.term import Rewriter, Term, axes_of, find, walk
 from torchfuse.kernel.build import Parameter
 from torchfuse.kernel.section import TILE, Section, is_in_place
@@ -59,6 +61,13 @@ def reducer(fold: Reduction) -> str:
 def state_type(fold: Reduction) -> str:
     types = [value_type(value.dtype) for value in fold.values]
     return [types[0], f"Pair<{', '.join(types)}>", f"Triple<{types[0]}>"][len(types) - 1]
+
+
+def _before_rounding(store: Store) -> Scalar | None:
+    match store.value:
+        case Apply("cast", (wide,), torch.bfloat16) if wide.dtype == torch.float32:
+            return wide
+    return None
 
 
 class NestEmitter(Emitter):
@@ -137,7 +146,8 @@ class NestEmitter(Emitter):
         return self.block(f"if ({' && '.join(conditions)})") if conditions else nullcontext()
 
     def _unrolled(self, variable: str, count: Index) -> AbstractContextManager[None]:
-        loop = f"for (int {variable} = 0; {variable} < {count}; ++{variable})"
+        kind = self.index_type if variable == self.lane else "int"  # It is multiplied by strides.
+        loop = f"for ({kind} {variable} = 0; {variable} < {count}; ++{variable})"
         return self.block(f"#pragma unroll\n{loop}")
 
     def _each_lane(self) -> AbstractContextManager[None]:
@@ -199,7 +209,7 @@ class NestEmitter(Emitter):
         with self._elements() if loads else nullcontext():
             for load, name in loads.items():
                 self.add(f"{name}[k] = {self._loaded(load)};")
-                self.stand_ins[load] = f"widen({name}[k][{self.lane}])"
+                self.stand_ins[load] = f"widen({name}[k], {self.lane})"
 
     def _lanes(
         self,
@@ -214,17 +224,19 @@ class NestEmitter(Emitter):
             if isinstance(load, Load) and self.width != 1 and self._is_pack(load):
                 name = self.fresh("pack")
                 self.add(f"const auto {name} = {self._loaded(load)};")
-                self.stand_ins[load] = f"widen({name}[{self.lane}])"
+                self.stand_ins[load] = f"widen({name}, {self.lane})"
         packs = {s: self.fresh("result") for s in stores if self.width != 1 and self._is_pack(s)}
+        wide = {store: value for store in packs if (value := _before_rounding(store)) is not None}
         for store, name in packs.items():
-            self.add(f"{self._pack_type(store)} {name};")
+            kind = f"Pack<f32, {self.width}>" if store in wide else self._pack_type(store)
+            self.add(f"{kind} {name};")
         with self._each_lane():
             if self.width != 1:
                 self.bind(self.nest.lane, self.lane)
             body()
-            values = [self.value(store.value) for store in stores]
+            values = [self.value(wide.get(store, store.value)) for store in stores]
             for store, value in zip(stores, values, strict=True):
-                narrowed = f"narrow<{NAMES[store.dtype]}>({value})"
+                narrowed = value if store in wide else f"narrow<{NAMES[store.dtype]}>({value})"
                 if store in packs:
                     self.add(f"{packs[store]}[{self.lane}] = {narrowed};")
                 elif store.buffer.startswith(TILE):
@@ -233,12 +245,18 @@ class NestEmitter(Emitter):
                     self.add(f"write({self.address(store.buffer, store.offset)}, {value});")
         for store, name in packs.items():
             aligned, address = self._pack_address(store)
-            self.add(f"store<{aligned}>({address}, {name});")
+            pack = f"round_to_bf16({name})" if store in wide else name
+            self.add(f"store<{aligned}>({address}, {pack});")
         self.stand_ins = before
 
     def expression(self, term: Term) -> str:
         if isinstance(term, Load) and term.buffer.startswith(TILE):
             return f"widen({term.buffer}[{self.index(term.offset)}])"
+        if isinstance(term, Checked) and self._active:
+            # A row that does not exist stands on one that does, which may be overwritten by now.
+            active = [c for c in self._active if c == "exists" or self.nest.walk in term.axes]
+            index = f"{' && '.join(active or ['true'])} ? {self.text(term.value)} : 0"
+            return f"{self.index_type}({self.check(index, term.size)})"
         return super().expression(term)
 
     def _column_totals(self, fold: Reduction) -> str:

@@ -84,7 +84,8 @@ template <class T> struct Variance {
   static TF_INLINE State identity() { return {T(0), T(0), T(0)}; }
   static TF_INLINE State combine(State a, State b) {
     const T count = a.third + b.third, gap = b.first - a.first;
-    const T shift = gap * (b.third / (count == T(0) ? T(1) : count));
+    const T shift = gap * (b.third == T(1) ? reciprocal(count)
+                                           : b.third / (count == T(0) ? T(1) : count));
     // The gap is never squared alone: beside an empty side that could overflow, then meet a zero.
     const T squares = fma(shift, gap * a.third, a.second + b.second);
     return {a.first + shift, nan_unless_finite(gap, squares), count};

@@ -144,7 +144,9 @@ class _Planner:
     def _steps(self, section: Section, width: int) -> int:
         """Fewer at once where each is already many loads."""
         loaded = sum(load.dtype.itemsize for load in _data(section)) * width
-        return max(1, min(_STEPS, power_of_two_above(8 * _PACK_BYTES // max(loaded, 1) + 1) // 2))
+        # It is bytes in flight that cover latency, so narrow packs need more steps.
+        most = _STEPS if loaded >= _PACK_BYTES // 2 else 4 * _STEPS
+        return max(1, min(most, power_of_two_above(8 * _PACK_BYTES // max(loaded, 1) + 1) // 2))
 
     def _loop(self, original: Section) -> Nest:
         moved = bytes_moved(original, self.sizes)
@@ -215,6 +217,8 @@ class _Planner:
             packs = power_of_two_above(self.sizes.ceiling(element.extent))
             # Short rows share a warp. Where rows are few, each gets all the threads it can use.
             team = max(min(packs, 8), packs // (2 if walk else _STEPS))
+            if not walk and packs == 2 * _STEPS * self.target.warp_size and hint(lane.extent) < 4:
+                team = self.target.warp_size  # Too little work to pay for barriers.
             if not walk and self.sizes.at_most(outer.extent, self.full // 4 // team):
                 team = packs
         teams = [size for size in (team, 2 * team, 4 * team) if size <= self.largest_team]
@@ -225,9 +229,12 @@ class _Planner:
 
     def _columns(self, original: Section) -> Nest:
         section, outer, element, lane = self._bound(original, original.reduced)
-        across = (
-            32 if not self.sizes.at_most(outer.extent, 16) else self.sizes.ceiling(outer.extent)
-        )
+        across = 32
+        if self.sizes.at_most(outer.extent, 16 * self.target.multiprocessors):
+            # Narrow strips make more blocks. Columns long enough to split have enough anyway.
+            across = 8 if self.sizes.at_most(element.extent, _LONGEST_RUN) else across
+        if self.sizes.at_most(outer.extent, across // 2):
+            across = self.sizes.ceiling(outer.extent)
         team = BLOCK // power_of_two_above(across)
         if self.sizes.at_most(element.extent, team * _STEPS):
             team = power_of_two_above(-(-self.sizes.ceiling(element.extent) // _STEPS))
@@ -242,6 +249,8 @@ class _Planner:
         if trial.streams:
             return self._unfused(section)
         rows = self.sizes.ceiling(volume(section.parallel), step=4)
-        chunk = min(max(-(-rows * trial.team // self.full), 8), _LONGEST_RUN)
+        # Whole waves: registers allow three small blocks on a multiprocessor, or one large one.
+        threads = self.full * 3 // 4 if trial.team <= BLOCK else self.full
+        chunk = min(max(-(-rows * trial.team // threads), 8), _LONGEST_RUN)
         first, second = split(section, chunk, self.sizes, self.workspace)
         return [self._rows(first), *self.plan(second)]
