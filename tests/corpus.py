@@ -116,7 +116,7 @@ CORPUS = {
         lambda x, w: F.layer_norm(x, w.shape, w), normal((3, 4096), (4096,)), ("block_reduce",)
     ),
     "rows that fill the registers": Entry(
-        softmax, normal((2, 32768), dtype=BF16), ("__launch_bounds__(512)",)
+        softmax, normal((2, 32768), dtype=BF16), ("__launch_bounds__(512, 1)",)
     ),
     "online softmax": Entry(softmax, with_nan_and_ties(70, 33000), ("Softmax<f32>", "start +=")),
     "split softmax": Entry(

@@ -166,3 +166,16 @@ def test_eight_processes_fill_one_cache_and_a_ninth_needs_no_compiler(tmp_path):
         entry.write_bytes(entry.read_bytes()[:1000])
     finish(start(**variables))
     assert (tmp_path / "runs").exists()
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_verify_allows_for_rounding_and_for_operands_that_give_only_a_shape(dynamic):
+    def function(counts, x):
+        y = x.sin() @ x
+        angles = counts[:, None] * torch.exp(torch.arange(0, 64, 2) * -0.14)
+        tail = F.gelu(x.sigmoid() * -5 - 4, approximate="tanh")
+        return y, torch.ones_like(y), angles.sin(), F.layer_norm(counts / 255, (300,)), tail
+
+    check(
+        function, torch.arange(300), randn(9, 9), verify=True, dynamic=dynamic, aten=None, scale=9
+    )

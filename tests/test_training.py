@@ -116,3 +116,20 @@ def test_cross_entropy_never_stores_its_log_probabilities(target):
     [logits], labels = leaves((32, 4000)), torch.randint(4000, (32,))
     report = torchfuse.explain(F.cross_entropy, target=target)(logits, labels)
     assert sum(kernel.bytes_moved for kernel in report.kernels) < 3.1 * logits.nbytes
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: nn.BatchNorm2d(8), lambda: nn.GroupNorm(2, 8), lambda: nn.LayerNorm(6)]
+)
+def test_a_bfloat16_norm_with_float32_parameters_keeps_float32_statistics(make):
+    x, norm = (randn(4, 8, 6, 6) + 20).bfloat16().requires_grad_(), make()
+    check(norm, x, aten=None)
+
+
+@pytest.mark.parametrize("pack", [torch.Tensor.contiguous, torch.Tensor.double])
+def test_a_hook_may_change_the_layout_of_a_saved_tensor(pack):
+    x, y = randn(6, 8).t().requires_grad_(), randn(8, 12)[:, ::2]
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+        loss = compiled(lambda x, y: (x * y).sin().sum())(x, y)
+    loss.backward()
+    torch.testing.assert_close(x.grad, (x * y).cos() * y)

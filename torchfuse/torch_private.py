@@ -13,7 +13,12 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
 from torch._inductor.output_code import OutputCode
 from torch._ops import OpOverload, OpOverloadPacket
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensorMode,
+    is_fake,
+)
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.functions import FloorDiv, Max, Mod, PythonMod
 from torch.utils._sympy.printers import PythonPrinter
@@ -29,8 +34,11 @@ __all__ = [
     "PythonMod",
     "aot_autograd",
     "get_decompositions",
+    "is_fake",
     "pytree",
 ]
+
+DATA_DEPENDENT = (DataDependentOutputException, DynamicOutputShapeException)
 
 _guards = torch._C._dynamo.guards
 #: `as_strided` with an offset relative to the tensor's own, and no dispatcher.
@@ -136,3 +144,12 @@ def autograd_cache(tag: str, compile_one: Callable[..., Any]) -> Iterator[Any]:
         config.patch(cache_key_tag=config.cache_key_tag + tag),
     ):
         yield SerializableAOTDispatchCompiler(OutputCode, compile_one)
+
+
+def is_synthetic_base(node: torch.fx.Node) -> bool:
+    """AOTAutograd joins overlapping inputs into one, which may be longer than it was traced."""
+    return "SyntheticBase" in type(node.meta.get("desc")).__name__
+
+
+def in_forward_mode_ad() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0

@@ -114,3 +114,14 @@ def test_a_dead_operand_gives_its_memory_and_a_live_one_does_not():
         [kernel] = torchfuse.explain(function)(x, w).kernels
         assert ("inout0" in kernel.body) == gives
         check(function, x, w, aten=None)
+
+
+def test_overlapping_inputs_that_are_no_views():
+    def function(a, b):
+        a.add_(1)
+        return a + b.mul_(a.flip(0))
+
+    ours, theirs = torch.arange(20.0), torch.arange(20.0)
+    got = compiled(function)(ours[:10].data, ours[5:15].data)
+    assert torch.equal(got, function(theirs[:10].data, theirs[5:15].data))
+    assert torch.equal(ours, theirs)

@@ -139,3 +139,15 @@ ACTIVATIONS = [
 def test_each_activation_and_its_gradient(target):
     inputs = [(randn(6, 50) * 3).requires_grad_() for _ in ACTIVATIONS]
     check(lambda *xs: [f(x) for f, x in zip(ACTIVATIONS, xs)], *inputs, target=target)  # noqa: B905
+
+
+@on_each_target
+def test_dot_norms_and_assignment_through_a_mask(target):
+    def function(x, y):
+        z = x * 2
+        z[x > 0] = 3
+        z[x[:, 0] < 0] = -1
+        norms = torch._foreach_norm([x.bfloat16(), y], 2, dtype=torch.float32)
+        return z, x[0].dot(y[1]), F.pairwise_distance(x, y), norms
+
+    check(function, randn(5, 40), randn(5, 40), target=target, aten=["lift_fresh"])

@@ -162,3 +162,26 @@ def test_a_trace_with_sizes_built_in_refuses_other_sizes():
     fused = torchfuse.fuse(make_fx(lambda x: x.sum(0) / x.shape[0])(x), (x,))
     with pytest.raises(TorchfuseError, match=r"traced for torch.float32\[4, 6\] and got"):
         fused(randn(5, 6))
+
+
+def test_builtins_shape_only_operands_and_closed_over_parameters():
+    x, weight = randn(4, 4), randn(4, grad=True)
+    assert_same(torchfuse.fuse(torch.sigmoid, (x,))(x), x.sigmoid())
+    function = lambda x: ((y := x.sin() @ x), torch.ones_like(y))
+    fused = torchfuse.fuse(function, (x,))
+    assert_same(fused(x), function(x))
+    assert_same(partitions(fused)[0].subgraph(x), partitions(fused)[0](x))
+    torchfuse.fuse(lambda x: (x * weight).relu(), (x,))(x).sum().backward()
+    assert_same(weight.grad, (x * (x * weight > 0)).sum(0))
+
+
+def test_what_fuse_cannot_trace_gets_a_clear_error():
+    class Counter(nn.BatchNorm1d):
+        def forward(self, x):
+            self.running_mean = self.running_mean + 1
+            return x * self.running_mean
+
+    with pytest.raises(TorchfuseError, match="cannot assign to running_mean"):
+        torchfuse.fuse(Counter(4), randn(4))
+    with pytest.raises(TorchfuseError, match="depends on data"):
+        torchfuse.fuse(lambda x: x[x > 0].sum(), randn(4))

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+_WIDTH = 92
+
 
 @dataclass
 class Block:
@@ -43,11 +45,12 @@ def _lines(statements: Iterable[Statement], indent: str) -> Iterator[str]:
             yield indent + "}"
 
 
-def call(function: str, arguments: Iterable[str], width: int = 92) -> str:
-    """`function(arguments)`, broken into lines."""
-    lines = [f"{function}("]
+def call(function: str, arguments: Iterable[str]) -> str:
+    """`function(arguments)`, with the arguments on lines of their own if they are many."""
+    lines = [""]
     for argument in arguments:
-        if len(lines[-1]) + len(argument) > width:
-            lines[-1:] = lines[-1].rstrip(), "    "
+        if len(lines[-1]) + len(argument) > _WIDTH:
+            lines.append("")
         lines[-1] += f"{argument}, "
-    return "\n".join(lines).removesuffix(", ") + ")"
+    start = "\n    " if len(lines[0]) > _WIDTH // 2 else ""
+    return f"{function}({start}" + "\n    ".join(map(str.rstrip, lines)).removesuffix(",") + ")"

@@ -1,20 +1,20 @@
 """Ops that are split while AOTAutograd traces, rather than lowered whole by a rule.
 
-Tracing a decomposition costs far more than a rule does, so there are two reasons only: the
-partitioner must see inside the op to save less for backward, or the op is rare and torch's own
-decomposition yields ops that we fuse.
+Tracing a decomposition costs far more than a rule does, so there are three reasons only: the
+partitioner must see inside the op to save less for backward; torch traces it wrongly; or the op is
+rare and torch's own decomposition yields ops that we fuse.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchfuse.ir.dtypes import NAMES, math_dtype
+from torchfuse.ir.dtypes import HALVES, NAMES, math_dtype
 from torchfuse.torch_private import OpOverload, get_decompositions, written_arguments
 
 aten = torch.ops.aten
@@ -26,6 +26,12 @@ BY_TORCH = """
     smooth_l1_loss_backward huber_loss huber_loss_backward soft_margin_loss glu glu_backward
     logit_backward pixel_shuffle pixel_unshuffle channel_shuffle rot90 _weight_norm_interface
 """.split()
+_NORMS = (
+    aten.native_layer_norm.default,
+    aten.native_group_norm.default,
+    aten._native_batch_norm_legit_functional.default,
+    aten._native_batch_norm_legit.no_stats,
+)
 
 
 def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
@@ -67,6 +73,15 @@ def _nll_loss_backward(
     return torch.where(chosen, grad.unsqueeze(dim), 0).contiguous()
 
 
+def _norm_in_float32(op: OpOverload, x: Tensor, *args: Any) -> Any:
+    """With float32 parameters the CPU keeps float32 statistics, but traces as if it did not."""
+    mixed = x.dtype in HALVES and any(getattr(a, "dtype", None) == torch.float32 for a in args)
+    if not (mixed and x.device.type == "cpu"):
+        return NotImplemented
+    y, *statistics = op(x.float(), *args)
+    return y.to(x.dtype), *statistics
+
+
 def _where_fusible(decomposition: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(decomposition)
     def decompose(x: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -85,6 +100,7 @@ def decompositions() -> dict[OpOverload, Callable[..., Any]]:
         aten.nll_loss_backward.default: _nll_loss_backward,
         aten.nll_loss2d_backward.default: _nll_loss_backward,
     }
+    table |= {op: partial(_norm_in_float32, op) for op in _NORMS}
     return {
         op: _where_fusible(decomposition)
         for op, decomposition in table.items()

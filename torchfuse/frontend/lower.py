@@ -266,7 +266,8 @@ class _Lowering:
         views = []
         for k, result in enumerate(results):
             args = tuple(arg[k] if isinstance(arg, (list, tuple)) else arg for arg in node.args)
-            views += self._apply(node, rule, args, [result])
+            # A norm's third argument is its dtype here, which the result shows anyway.
+            views += self._apply(node, rule, args[:2] if name.endswith("norm") else args, [result])
         return views
 
     def _copy_in_place(self, node: fx.Node) -> View:

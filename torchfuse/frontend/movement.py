@@ -218,3 +218,12 @@ def advanced_index(site: Site, x: Lazy, indices: Sequence[Lazy | None]) -> Lazy:
         for dim, size in enumerate(x.shape)
     ]
     return _lookup(site, x, index)
+
+
+@rule("index_put")
+def fill_where(site: Site, x: Lazy, indices: Any, value: Lazy, accumulate: bool = False) -> Lazy:
+    """`x[mask] = number`."""
+    mask, *others = indices
+    if others or accumulate or mask is None or mask.dtype != torch.bool or value.rank:
+        raise Unsupported("it scatters")
+    return where(mask.view(x.shape, lambda i: i[: mask.rank]), value.to(x.dtype), x)

@@ -121,6 +121,10 @@ def vector_norm(
 
 
 rule("norm.Scalar")(vector_norm)
+rule("norm.ScalarOpt_dim")(
+    lambda site, x, p, *rest: vector_norm(site, x, 2 if p is None else p, *rest)
+)
+rule("dot")(lambda site, a, b: site.reduce("sum", a.widened() * b.widened(), [0], keepdim=False))
 
 _NONE, _MEAN = 0, 1
 

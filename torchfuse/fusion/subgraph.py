@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections import defaultdict
 from dataclasses import dataclass
 
 import torch
@@ -17,7 +18,8 @@ class Subgraph:
     """An op that is spread over several kernels stands whole in the subgraph of each."""
 
     module: fx.GraphModule
-    #: The node behind each placeholder, and where that is in memory unless it is a number.
+    #: The node behind each placeholder, and where that is in memory. It is nowhere if it is a
+    #: number, or a later result of which only the shape is used, as by `zeros_like`.
     inputs: dict[fx.Node, View | None]
     #: For each output, the op and the result of the partition that should equal it.
     outputs: list[tuple[fx.Node, View]]
@@ -25,12 +27,18 @@ class Subgraph:
 
 def subgraphs(plan: FusionPlan) -> dict[Partition, Subgraph]:
     graph = plan.graph
-    in_memory = {name for name, value in graph.values.items() if isinstance(value, Buffer)}
-    in_memory.update(name for name, value in graph.values.items() if 0 in value.shape)
+    made_by: dict[str | None, list[str]] = defaultdict(list)
+    for value in graph.values.values():
+        if isinstance(value, Buffer) or 0 in value.shape:
+            made_by[getattr(value, "call", None)].append(value.name)
+    in_memory = set(made_by[None])
     called = {unit.origin for unit in plan.units if isinstance(unit, Call)}
     order = {node: k for k, node in enumerate(graph.module.graph.nodes)}
     found = {}
-    for partition in plan.partitions:
+    for partition in plan.units:
+        if isinstance(partition, Call):
+            in_memory.update(made_by[partition.name])
+            continue
         roots = list(dict.fromkeys(graph.values[name].origin for name in partition.results))
         inputs: dict[fx.Node, View | None] = {}
         ops, stack = set(roots), list(roots)

@@ -160,11 +160,16 @@ class _Writer:
             self.lines.append(f"{name} = {torch_private.python_source(size)}")
         for node in graph.module.graph.find_nodes(op="get_attr"):
             self.nodes[node] = self._constant(attrgetter(node.target)(graph.module))
+        # Dynamo guards a forward graph's inputs. A hook may give a saved tensor any layout.
+        is_backward = any(node.name.startswith("tangents") for node in placeholders)
         for value in graph.values.values():
             if isinstance(value, Buffer) and not value.call:
                 self.values[value.name] = self._argument(value.origin, {})
-                if value.name.startswith("tangents"):  # Dynamo guards every other input.
+                if is_backward:
                     self._conform(value)
+                elif torch_private.is_synthetic_base(value.origin):
+                    whole = self._viewed(value.name, value.shape, value.strides)
+                    self.values[value.name] = self._assign(value.name, whole)
 
     def _is_whole(self, view: View) -> bool:
         base = self.graph.values[view.base]
@@ -193,6 +198,9 @@ class _Writer:
                 return self.nodes[argument]
             case fx.Node():
                 return spell(argument.meta["val"])
+            case torch.Tensor() if torch_private.is_fake(argument):  # Only its shape is used.
+                settings = {"dtype": argument.dtype, "device": argument.device}
+                return f"torch.zeros({spell(tuple(argument.shape))}, **{spell(settings)})"
             case torch.SymInt() | torch.SymFloat() | torch.SymBool():
                 return f"({torch_private.python_source(expression_of(argument))})"
             case _ if argument is None or type(argument) in (bool, int):

@@ -7,19 +7,34 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from torchfuse.errors import VerificationError
 from torchfuse.fusion.subgraph import Subgraph
+from torchfuse.ir.dtypes import math_dtype
 from torchfuse.ir.graph import op_name, source_line
 
 _JITTERED_RUNS = 2
-#: A kernel may be this many times further from eager than a jittered input moves eager.
+#: A kernel may be this many times further from eager than jitter moves eager.
 _MARGIN = 4
 
 
 def _resolution(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).eps * (1 if dtype.itemsize < 4 else 16)
+
+
+class _Jittered(fx.Interpreter):
+    def __init__(self, module: fx.GraphModule) -> None:
+        super().__init__(module)
+        self._generator = torch.Generator().manual_seed(0)
+
+    def run_node(self, node: fx.Node) -> Any:
+        x = super().run_node(node)
+        if not (isinstance(x, Tensor) and x.is_floating_point()):
+            return x
+        noise = torch.rand(x.shape, generator=self._generator, device="cpu") * 2 - 1
+        moved = (x * (1 + noise.to(x.device, torch.float64) * _resolution(x.dtype))).to(x.dtype)
+        return _copy(x, torch.where(moved.isfinite(), moved, x))
 
 
 @dataclass(frozen=True)
@@ -31,18 +46,10 @@ class Verifier:
     subgraph: Subgraph
 
     def expect(self, *inputs: Any) -> list[Sequence[Tensor]]:
-        """Eager's results, and then its results for inputs that differ in the last places."""
-        generator = torch.Generator().manual_seed(0)
-
-        def jittered(x: Any) -> Any:
-            if not (isinstance(x, Tensor) and x.is_floating_point()):
-                return _copy(x)
-            noise = (torch.rand(x.shape, generator=generator) * 2 - 1).to(x.device, torch.float64)
-            moved = (x * (1 + noise * _resolution(x.dtype))).to(x.dtype)
-            return _copy(x, torch.where(moved.isfinite(), moved, x))
-
-        runs = [_copy, *[jittered] * _JITTERED_RUNS]
-        return [self.subgraph.module(*map(prepare, inputs)) for prepare in runs]
+        """Eager's results, and then its results with every value changed in its last places."""
+        jittered = _Jittered(self.subgraph.module)
+        runs = [self.subgraph.module, *[jittered.run] * _JITTERED_RUNS]
+        return [run(*map(_copy, inputs)) for run in runs]
 
     def compare(self, expected: list[Sequence[Tensor]], *results: Tensor) -> None:
         for (node, _), got, want, *nearby in zip(
@@ -78,6 +85,7 @@ def _differs(got: Tensor, want: Tensor, nearby: list[Tensor]) -> Tensor:
     allowed = _MARGIN * moved.nan_to_num(0, 0, 0).abs().max()
     if got.is_floating_point():
         allowed = allowed + _resolution(got.dtype) * want.double().nan_to_num(0, 0, 0).abs()
-        allowed = allowed + torch.finfo(got.dtype).tiny
+        # Eager's own formulas lose this much where they take a small number from 1.
+        allowed = allowed + max(torch.finfo(got.dtype).tiny, _resolution(math_dtype(got.dtype)) / 2)
     close = (got.double() - want.double()).abs() < allowed
     return unequal & ~close

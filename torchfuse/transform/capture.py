@@ -12,7 +12,7 @@ from torch import Tensor, fx, nn
 
 from torchfuse.errors import TorchfuseError
 from torchfuse.frontend.decompositions import decompositions
-from torchfuse.torch_private import FakeTensorMode, is_plain, pytree
+from torchfuse.torch_private import DATA_DEPENDENT, FakeTensorMode, is_plain, pytree
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,12 @@ def capture(module: nn.Module, arguments: Sequence[Any]) -> Capture:
         result = torch.func.functional_call(
             module, weights, pytree.tree_unflatten(filled, structure)
         )
+        if rebound := [
+            name for name, x in zip(state, tensors, strict=False) if weights[name] is not x
+        ]:
+            raise TorchfuseError(
+                f"fuse cannot assign to {rebound[0]}; update it in place, or use torch.compile"
+            )
         results, found["structure"] = pytree.tree_flatten(result)
         found["leaves"] = [Tensor if isinstance(each, Tensor) else each for each in results]
         return [each for each in results if isinstance(each, Tensor)]
@@ -83,6 +89,10 @@ def capture(module: nn.Module, arguments: Sequence[Any]) -> Capture:
             trace(*fakes)
     except _TracedError as traced:
         [graph] = traced.args
+    except DATA_DEPENDENT as error:
+        raise TorchfuseError(
+            f"fuse cannot trace past {error}, whose result depends on data; use torch.compile"
+        ) from error
     [output] = graph.graph.find_nodes(op="output")
     if len(output.args[0]) != sum(leaf is Tensor for leaf in found["leaves"]):
         raise TorchfuseError("fuse cannot change an input's shape in place; use torch.compile")

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torchfuse.backend import compile_graph
 from torchfuse.errors import TorchfuseError
 from torchfuse.options import Options
-from torchfuse.torch_private import pytree
+from torchfuse.torch_private import in_forward_mode_ad, pytree
 from torchfuse.transform.capture import Layout, layout_of
 
 
@@ -38,6 +38,8 @@ class Dispatch:
         self.signature.bind(*recipe.examples)
         #: Whether the graph writes to its inputs, which must then not overlap.
         self.writes = False
+        #: Tensors that the original closes over.
+        self.constants: list[Tensor] = []
         self._traced = self._describe(recipe.examples, {})[0]
         backend = partial(compile_graph, options=asdict(recipe.options))
         self._general = torch.compile(recipe.original, backend=backend)
@@ -45,6 +47,8 @@ class Dispatch:
     def __call__(
         self, fused: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
+        if in_forward_mode_ad():
+            raise TorchfuseError("a fused module does not support forward-mode differentiation")
         if kwargs:
             bound = self.signature.bind(*args, **kwargs)
             args, kwargs = bound.args, bound.kwargs
@@ -53,7 +57,10 @@ class Dispatch:
             self._require_traced_sizes(args)
         if (
             description != self._traced
-            or (torch.is_grad_enabled() and any(each.requires_grad for each in tensors))
+            or (
+                torch.is_grad_enabled()
+                and any(each.requires_grad for each in tensors + self.constants)
+            )
             or (
                 self.writes
                 and len({t.untyped_storage().data_ptr() for t in tensors}) < len(tensors)

@@ -63,6 +63,9 @@ class FusedKernel(nn.Module):
         for placeholder, (node, view) in zip(module.graph.nodes, inputs.items(), strict=False):
             if view:
                 copies[placeholder] = _viewed(copy, bases[view.base], graph.values[view.base], view)
+            elif isinstance(fake := node.meta["val"], Tensor):
+                settings: Any = {"dtype": fake.dtype, "device": fake.device}
+                copies[placeholder] = copy.call_function(torch.zeros, ([*fake.shape],), settings)
             else:
                 copies[placeholder] = bases.get(f"{node.name}.number", node.meta["val"])
         results: Any = copy.graph_copy(module.graph, copies)

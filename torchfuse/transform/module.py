@@ -47,7 +47,12 @@ class _Function(nn.Module):
         super().__init__()
         if not callable(function):
             raise TypeError(f"fuse takes a module or a function, not {type(function).__name__}")
-        self.forward = function
+        self.function = function
+        if not inspect.isbuiltin(function):  # Torch's own have no signature to keep.
+            self.forward = function  # type: ignore[method-assign]
+
+    def forward(self, *args: Any) -> Any:
+        return self.function(*args)
 
 
 class FusedModule(fx.GraphModule):
@@ -68,6 +73,7 @@ class FusedModule(fx.GraphModule):
             setattr(self, name, attribute)
         self.training = original.training
         dispatch.writes = bool(translation.reused)
+        dispatch.constants = [x for x in writer.attributes.values() if isinstance(x, Tensor)]
         self._dispatch = dispatch
         self.graph = graph
 

@@ -58,7 +58,8 @@ def assemble(
             callers[functions.add(function)].append((nest.blocks(threads), emitter.used))
         suffix = f"_stage{k}" if len(stages) > 1 else ""
         launches.append(Launch(suffix, sum(nest.blocks(threads) for nest in stage), threads))
-        head = f'extern "C" __global__ void __launch_bounds__({threads})\n{NAME}{suffix}'
+        # Without the 1, ptxas spills a few registers to fit one more block.
+        head = f'extern "C" __global__ void __launch_bounds__({threads}, 1)\n{NAME}{suffix}'
         declared = [f"{c_type(each)} {each.name}" for each in parameters.values()]
         entries.append(render([Block(call(head, declared), _dispatch(callers, parameters))]))
     name, text = named(kernel, "\n\n".join([*functions.texts(), *entries]))
