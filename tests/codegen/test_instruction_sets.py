@@ -1,0 +1,59 @@
+"""Whole CPU kernels at vector widths other than the machine's own."""
+
+import platform
+import subprocess
+from dataclasses import replace
+
+import pytest
+import torch
+from corpus import CORPUS, run
+from random_programs import check_seeds
+
+import torchfuse
+from torchfuse.targets import CPU_TARGETS, parse_target
+
+OWN = parse_target("cpu")
+SAMPLE = [
+    "loop of bfloat16",
+    "tiles out",
+    "odd rows",
+    "short rows",
+    "rows over two axes",
+    "split argmax",
+    "split column norm",
+    "mixed",
+    "rows of int64",
+    "columns of bool",
+]
+
+
+@pytest.fixture
+def use(monkeypatch):
+    capability = torch.backends.cpu.get_cpu_capability()
+    return lambda target: monkeypatch.setitem(CPU_TARGETS, capability, target)
+
+
+def other_targets():
+    """The narrower sets that the machine has, and 64-byte vectors made of its own."""
+    narrower = [each for each in CPU_TARGETS.values() if each.vector_bytes < OWN.vector_bytes]
+    return narrower + [replace(OWN, vector_bytes=64)] * (OWN.vector_bytes < 64)
+
+
+@pytest.mark.parametrize("target", other_targets(), ids=lambda each: f"{each.vector_bytes} bytes")
+def test_kernels_agree_with_eager(target, use):
+    use(target)
+    for name in SAMPLE:
+        run(name, "cpu")
+    check_seeds(range(200, 210))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler")
+def test_the_corpus_assembles_for_avx512(use, tmp_path):
+    use(CPU_TARGETS["AVX512"])
+    reports = [torchfuse.explain(each.function)(*each.inputs()) for each in CORPUS.values()]
+    first, *others = {k.name: k for report in reports for k in report.kernels}.values()
+    source = "\n".join([first.source, *(kernel.body for kernel in others)])
+    assert "load<16>" in source
+    flags = ["-std=c++17", "-O2", "-fopenmp", "-Wno-psabi", *CPU_TARGETS["AVX512"].flags]
+    command = ["c++", *flags, "-c", "-x", "c++", "-", "-o", tmp_path / "corpus.o"]
+    subprocess.run(command, input=source, text=True, check=True)
