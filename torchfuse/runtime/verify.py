@@ -48,7 +48,7 @@ class Verifier:
     def expect(self, *inputs: Any) -> list[Sequence[Tensor]]:
         """Eager's results, and then its results with every value changed in its last places."""
         jittered = _Jittered(self.subgraph.module)
-        runs = [self.subgraph.module, *[jittered.run] * _JITTERED_RUNS]
+        runs: list[Any] = [self.subgraph.module, *[jittered.run] * _JITTERED_RUNS]
         return [run(*map(_copy, inputs)) for run in runs]
 
     def compare(self, expected: list[Sequence[Tensor]], *results: Tensor) -> None:

@@ -226,7 +226,7 @@ class NestEmitter(Emitter):
                 self.add(f"const auto {name} = {self._loaded(load)};")
                 self.stand_ins[load] = f"widen({name}, {self.lane})"
         packs = {s: self.fresh("result") for s in stores if self.width != 1 and self._is_pack(s)}
-        wide = {store: value for store in packs if (value := _before_rounding(store)) is not None}
+        wide = {store: source for store in packs if (source := _before_rounding(store))}
         for store, name in packs.items():
             kind = f"Pack<f32, {self.width}>" if store in wide else self._pack_type(store)
             self.add(f"{kind} {name};")
