@@ -16,11 +16,27 @@ from torch.distributed.fsdp import fully_shard
 import torchfuse  # noqa: F401
 
 
-def wrapped(model, mode):
+class Stack(nn.Module):
+    """Dynamo does not start a graph in torch's own modules, such as Sequential."""
+
+    def __init__(self, layers):
+        super().__init__()
+        self.layers = nn.ModuleList(layers)
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
+
+def wrapped(model, mode, compiles):
     if mode == "ddp":
-        return nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
+        model = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
+        return torch.compile(model, backend="torchfuse", disable=not compiles)
     mesh = init_device_mesh("cpu", (2,))
-    for block in model:
+    for block in model.layers:
+        # Block by block: FSDP's hooks break the graph, and Dynamo gives up on a loop with a break.
+        block.forward = torch.compile(block.forward, backend="torchfuse", disable=not compiles)
         fully_shard(block, mesh=mesh)
     return fully_shard(model, mesh=mesh)
 
@@ -47,11 +63,10 @@ def exchange(x):
 def worker(mode, rank, store):
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     torch.manual_seed(0)
-    blocks = [nn.Sequential(nn.Linear(600, 600), nn.LayerNorm(600), nn.GELU()) for _ in range(2)]
-    model = nn.Sequential(*blocks)
-    want = list(train(wrapped(copy.deepcopy(model), mode), rank))
+    model = Stack(Stack([nn.Linear(600, 600), nn.LayerNorm(600), nn.GELU()]) for _ in range(2))
+    want = list(train(wrapped(copy.deepcopy(model), mode, compiles=False), rank))
     with torch.profiler.profile(acc_events=True) as trace:
-        got = list(train(torch.compile(wrapped(model, mode), backend="torchfuse"), rank))
+        got = list(train(wrapped(model, mode, compiles=True), rank))
     assert any("_backward" in e.name and "torchfuse::" in e.name for e in trace.events())
     torch.testing.assert_close(got, want)
     x = torch.arange(20.0) * (rank - 0.3)

@@ -110,9 +110,11 @@ class _Planner:
         return [nest for each in unfuse(section, self.workspace) for nest in self.plan(each)]
 
     def _widest_pack(self, section: Section) -> int:
-        """16 bytes of the narrowest tensor, but no more than 32 of the widest."""
+        """16 bytes of the narrowest large tensor, but no more than 32 of the widest."""
         fastest = section.axes[-1]
-        sizes = [a.dtype.itemsize for a in section.accesses if stride_along(a.offset, fastest) == 1]
+        packed = [each for each in section.accesses if stride_along(each.offset, fastest) == 1]
+        largest = [each for each in packed if each.axes >= set(section.axes)] or packed
+        sizes = [each.dtype.itemsize for each in largest]
         return min(8, _PACK_BYTES // min(sizes), 2 * _PACK_BYTES // max(sizes)) if sizes else 1
 
     def _pack_width(self, section: Section) -> int:
