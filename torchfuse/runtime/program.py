@@ -15,13 +15,14 @@ from torch import fx
 
 from torchfuse import torch_private
 from torchfuse.codegen.schedule import Schedule
-from torchfuse.errors import TorchfuseError
+from torchfuse.frontend.builder import whole
 from torchfuse.frontend.sizes import expression_of
 from torchfuse.fusion.plan import FusionPlan, Partition
 from torchfuse.ir.graph import Buffer, Call, Value, View
 from torchfuse.ir.layout import Shape
 from torchfuse.kernel.build import Kernel
 from torchfuse.runtime.launcher import Toolchain, launchers
+from torchfuse.runtime.tensors import allocate, conform
 from torchfuse.runtime.verify import Verifier
 
 _VARIABLE = re.compile(r"\bv\d+_\w+")
@@ -64,26 +65,6 @@ def write_program(
     """A program's source and constants."""
     writer = _Writer(plan, calls, reused)
     return writer.source(), writer.constants
-
-
-def allocate(shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
-
-
-def conform(tensor: torch.Tensor, shape: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:
-    """Kernels rely on traced layouts, and ATen's real kernels do not always give them."""
-    if tensor.shape != shape:
-        raise TorchfuseError(
-            f"an op gave a tensor of shape {list(tensor.shape)} where tracing promised "
-            f"{list(shape)}; if it is a custom op, correct its fake implementation"
-        )
-    steps = zip(shape, strides, tensor.stride(), strict=True)
-    if tensor.dtype == dtype and (0 in shape or all(n == 1 or a == b for n, a, b in steps)):
-        return tensor
-    copy = allocate(shape, strides, dtype, tensor.device)
-    once = tuple(slice(None if stride else 1) for stride in strides)
-    copy[once] = tensor[once]
-    return copy
 
 
 def _tuple(items: Iterable[object]) -> str:
@@ -168,12 +149,11 @@ class _Writer:
                 if is_backward:
                     self._conform(value)
                 elif torch_private.is_synthetic_base(value.origin):
-                    whole = self._viewed(value.name, value.shape, value.strides)
-                    self.values[value.name] = self._assign(value.name, whole)
+                    narrowed = self._viewed(value.name, value.shape, value.strides)
+                    self.values[value.name] = self._assign(value.name, narrowed)
 
     def _is_whole(self, view: View) -> bool:
-        base = self.graph.values[view.base]
-        return (view.shape, view.strides, view.offset) == (base.shape, base.strides, 0)
+        return view == whole(self.graph.values[view.base])
 
     def _value(self, name: str) -> str:
         if name not in self.values:  # No kernel makes a tensor that has no elements.

@@ -13,6 +13,7 @@ from torchfuse.errors import VerificationError
 from torchfuse.fusion.subgraph import Subgraph
 from torchfuse.ir.dtypes import math_dtype
 from torchfuse.ir.graph import op_name, source_line
+from torchfuse.runtime.tensors import strided_copy
 
 _JITTERED_RUNS = 2
 #: A kernel may be this many times further from eager than jitter moves eager.
@@ -34,7 +35,7 @@ class _Jittered(fx.Interpreter):
             return x
         noise = torch.rand(x.shape, generator=self._generator, device="cpu") * 2 - 1
         moved = (x * (1 + noise.to(x.device, torch.float64) * _resolution(x.dtype))).to(x.dtype)
-        return _copy(x, torch.where(moved.isfinite(), moved, x))
+        return strided_copy(torch.where(moved.isfinite(), moved, x), x.stride(), x.dtype)
 
 
 @dataclass(frozen=True)
@@ -67,14 +68,9 @@ class Verifier:
                 )
 
 
-def _copy(x: Any, values: Tensor | None = None) -> Any:
+def _copy(x: Any) -> Any:
     """With the same strides, which the subgraph's views rely on. It may write to its inputs."""
-    if not isinstance(x, Tensor):
-        return x
-    copy = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
-    once = tuple(slice(None if stride else 1) for stride in x.stride())
-    copy[once] = (x if values is None else values)[once]
-    return copy
+    return strided_copy(x, x.stride(), x.dtype) if isinstance(x, Tensor) else x
 
 
 def _differs(got: Tensor, want: Tensor, nearby: list[Tensor]) -> Tensor:

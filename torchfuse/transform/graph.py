@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, fx, nn
 
 from torchfuse.errors import TorchfuseError
+from torchfuse.frontend.builder import whole
 from torchfuse.fusion.plan import Partition
 from torchfuse.fusion.subgraph import Subgraph, subgraphs
 from torchfuse.ir.graph import Buffer, Call, Graph, Value, View
 from torchfuse.kernel.build import Kernel
 from torchfuse.pipeline import Translation
-from torchfuse.runtime.program import allocate, conform
+from torchfuse.runtime.tensors import allocate, conform
 from torchfuse.torch_private import reinterpret
 
 
@@ -25,7 +26,7 @@ def strided_view(base: Tensor, shape: Any, strides: Any, offset: int) -> Tensor:
 
 
 def _viewed(graph: fx.Graph, base: fx.Node, value: Value, view: View) -> fx.Node:
-    if (view.shape, view.strides, view.offset) == (value.shape, value.strides, 0):
+    if view == whole(value):
         return base
     arguments: Any = base, view.shape, view.strides, view.offset
     return graph.call_function(strided_view, arguments)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from torchfuse.codegen.cpu.loops import Nest
 from torchfuse.codegen.cpu.nest import NestEmitter
-from torchfuse.codegen.emitter import Functions
+from torchfuse.codegen.emitter import Emitter, Functions
 from torchfuse.codegen.loops import Block, Statement, call, render
 from torchfuse.codegen.schedule import (
     NAME,
@@ -88,7 +88,7 @@ def _run(stage: list[Nest], parameters: dict[str, Parameter], functions: Functio
     work = sum(map(_instructions, stage))
     threads = "a.threads" if not isinstance(work, int) or work > _PARALLEL_INSTRUCTIONS else "1"
     if not isinstance(work, int):
-        sizes = NestEmitter(stage[0], parameters)
+        sizes = Emitter(parameters)
         sizes.used = {name: f"a.{name}" for name in parameters}
         threads = f"{sizes.index(work)} > {_PARALLEL_INSTRUCTIONS} ? a.threads : 1"
     lines = [f"  found |= {each};".replace("\n", "\n  ") for each in calls]
