@@ -80,6 +80,29 @@ def test_variance_survives_a_large_mean(target):
     torch.testing.assert_close(got.double(), x.double().var(1), rtol=1e-4, atol=0)
 
 
+@on_each_target
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("shape", [(7, 1000), (3, 70001)])
+def test_equal_values_have_no_spread(shape, dtype, target):
+    def function(x, columns):
+        spreads = x.std(1), columns.var(0), torch.var_mean(x, 1)[1] - x[:, 0]
+        norms = F.layer_norm(x, x.shape[1:]), F.group_norm(x[None], len(x))
+        return spreads, norms
+
+    x = (torch.rand(shape[0], 1, dtype=dtype) * 1e5).repeat(1, shape[1])
+    check(function, x, x.t().contiguous(), target=target, scale=0)
+    # Here eager's CPU kernel leaves a rounding error, which its GPU kernel does not.
+    run = compiled(lambda x: F.batch_norm(x, None, None, training=True), target)
+    assert not run(*fresh([x.t().contiguous()], target)).any()
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda:sm_90"])
+def test_the_deviation_of_huge_and_of_tiny_values(target):
+    x = randn(1000, 4) * torch.tensor([3e18, 1e37, 1e-30, 1])
+    run = check(lambda x: x.std(0), x, target=target, kernels=1)
+    torch.testing.assert_close(run(x), x.std(0), rtol=1e-6, atol=0)
+
+
 @pytest.mark.parametrize("rows", [64, 127, 259])
 def test_every_row_reaches_a_wide_column_sum(rows):
     x = torch.randint(9, (rows, 300)).float()

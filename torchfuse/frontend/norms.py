@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from torchfuse.frontend.lazy import Lazy, Operand, call, lift, replaced, where
+from torchfuse.frontend.reductions import mean_and_spread
 from torchfuse.frontend.rules import Site, count, dimensions, rule
+from torchfuse.ir.dtypes import math_dtype
 from torchfuse.ir.index import Index
 
 Dims = Sequence[int]
@@ -50,11 +53,15 @@ def softmax_backward(site: Site, grad: Lazy, y: Lazy, dim: int, input_dtype: Any
     return y * (grad - site.reduce("sum", grad * y, dimensions(y, dim)))
 
 
-def _inverse_deviation(site: Site, deviation: Lazy, dims: Dims, eps: Operand) -> Lazy:
-    def finish(squares: Lazy) -> Lazy:
-        return 1 / call("sqrt", squares / count(deviation, dims) + lift(eps, squares.dtype))
+def _inverse_deviation(n: Index, eps: Operand, squares: Lazy) -> Lazy:
+    return 1 / call("sqrt", squares / n + lift(eps, squares.dtype))
 
-    return site.reduce("sum", deviation * deviation, dims, then=finish)
+
+def _standardise(site: Site, x: Lazy, dims: Dims, eps: Operand) -> tuple[Lazy, Lazy, Lazy]:
+    """Also gives the mean and the inverse of the deviation."""
+    finish = partial(_inverse_deviation, count(x, dims), eps)
+    mean, scale = mean_and_spread(site, x, dims, math_dtype(x.dtype), finish)
+    return (x.widened() - mean) * scale, mean, scale
 
 
 def _affine(x: Lazy, weight: Lazy | None, bias: Lazy | None = None) -> Lazy:
@@ -86,10 +93,8 @@ def _leading_and_trailing(x: Lazy, trailing_shape: Sequence[Index]) -> tuple[Dim
 def layer_norm(
     site: Site, x: Lazy, shape: Any, weight: Lazy | None, bias: Lazy | None, eps: Operand
 ) -> Results:
-    x, (_, dims) = x.widened(), _leading_and_trailing(x, shape)
-    mean = site.mean(x, dims)
-    scale = _inverse_deviation(site, x - mean, dims, eps)
-    return _affine((x - mean) * scale, weight, bias), mean, scale
+    standard, mean, scale = _standardise(site, x, _leading_and_trailing(x, shape)[1], eps)
+    return _affine(standard, weight, bias), mean, scale
 
 
 @rule("native_layer_norm_backward")
@@ -106,7 +111,8 @@ def layer_norm_backward(
 @rule("_fused_rms_norm")
 def rms_norm(site: Site, x: Lazy, shape: Any, weight: Lazy | None, eps: Any) -> Results:
     x, (_, dims) = x.widened(), _leading_and_trailing(x, shape)
-    scale = _inverse_deviation(site, x, dims, torch.finfo(x.dtype).eps if eps is None else eps)
+    eps = torch.finfo(x.dtype).eps if eps is None else eps
+    scale = site.reduce("sum", x * x, dims, then=partial(_inverse_deviation, count(x, dims), eps))
     return _affine(x * scale, weight), scale
 
 
@@ -123,7 +129,7 @@ def rms_norm_backward(
 def _grouped(x: Lazy, groups: Index) -> Lazy:
     size = x.shape[1] // groups
     shape = replaced(x.shape, 1, groups, size)
-    return x.widened().view(shape, lambda i: (i[0], i[1] * size + i[2], *i[3:]))
+    return x.view(shape, lambda i: (i[0], i[1] * size + i[2], *i[3:]))
 
 
 def _ungrouped(x: Lazy, channels: Index) -> Lazy:
@@ -140,10 +146,8 @@ def _per_group_channel(vector: Lazy | None, x: Lazy) -> Lazy | None:
 def group_norm(site: Site, x: Lazy, weight: Lazy | None, bias: Lazy | None, *rest: Any) -> Results:
     _, channels, _, groups, eps = rest
     x = _grouped(x, groups)
-    dims = range(2, x.rank)
-    mean = site.mean(x, dims)
-    scale = _inverse_deviation(site, x - mean, dims, eps)
-    y = _affine((x - mean) * scale, _per_group_channel(weight, x), _per_group_channel(bias, x))
+    standard, mean, scale = _standardise(site, x, range(2, x.rank), eps)
+    y = _affine(standard, _per_group_channel(weight, x), _per_group_channel(bias, x))
     return _ungrouped(y, channels), mean.reshape(x.shape[:2]), scale.reshape(x.shape[:2])
 
 
@@ -152,7 +156,7 @@ def group_norm_backward(
     site: Site, grad: Lazy, x: Lazy, mean: Lazy, scale: Lazy, weight: Lazy | None, *rest: Any
 ) -> Results:
     _, channels, _, groups, _ = rest
-    grad, x = _grouped(grad, groups), _grouped(x, groups)
+    grad, x = _grouped(grad.widened(), groups), _grouped(x.widened(), groups)
     per_group = (*x.shape[:2], *[1] * (x.rank - 2))
     mean, scale = (each.to(x.dtype).reshape(per_group) for each in (mean, scale))
     standard = (x - mean) * scale
@@ -169,12 +173,13 @@ def _per_channel(x: Lazy, *vectors: Any) -> list[Any]:
 @rule("_native_batch_norm_legit_functional")
 def batch_norm(site: Site, x: Lazy, *rest: Any) -> Results:
     *vectors, training, momentum, eps = rest
-    x, dims = x.widened(), [0, *range(2, x.rank)]
+    narrow, x, dims = x, x.widened(), [0, *range(2, x.rank)]
     weight, bias, running_mean, running_variance = _per_channel(x, *vectors)
     mean, variance = running_mean, running_variance
     if training:
-        mean = site.mean(x, dims)
-        variance = site.mean((x - mean) * (x - mean), dims)
+        mean, variance = mean_and_spread(
+            site, narrow, dims, x.dtype, lambda squares: squares / count(x, dims)
+        )
     if training and running_mean is not None:
         momentum, n = lift(momentum, x.dtype), lift(count(x, dims), x.dtype)
         running_mean = momentum * mean + (1 - momentum) * running_mean

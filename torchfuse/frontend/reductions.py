@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,8 @@ from torchfuse.ir.index import at_most
 from torchfuse.ir.layout import contiguous_strides, offset_at
 
 Dim = int | Sequence[int] | None
+
+_LONGER_THAN_ANY_ROW = 1 << 29
 
 
 def _plain(
@@ -76,20 +78,41 @@ rule("argmax")(lambda *args, **kwargs: _extreme_and_position("max", *args, **kwa
 rule("argmin")(lambda *args, **kwargs: _extreme_and_position("min", *args, **kwargs)[1])
 
 
+def mean_and_spread(
+    site: Site, x: Lazy, dims: Sequence[int], dtype: torch.dtype, then: Callable[[Lazy], Lazy]
+) -> tuple[Lazy, Lazy]:
+    """The mean, and `then` of the sum of squared deviations from it, computed in `dtype`.
+
+    Equal values must give themselves and zero. Unless `dtype` has the spare bits to add them
+    exactly, the second sweep also sums the deviations, which measures the first one's error.
+    """
+    n, spare = count(x, dims), int(torch.finfo(x.dtype).eps / torch.finfo(dtype).eps)
+    x = x.to(dtype)
+    rough = site.mean(x, dims)
+    deviation = x - rough
+    if spare >= _LONGER_THAN_ANY_ROW or at_most(n, spare):
+        return rough, site.reduce("sum", deviation * deviation, dims, then=then)
+    centre = site.reduce("sum", deviation, dims, then=lambda total: rough + total / n)
+    error = centre - rough
+    excess = call("minimum", error * error * n, torch.finfo(dtype).max)  # inf - inf is NaN.
+    return centre, site.reduce(
+        "sum", deviation * deviation, dims, then=lambda sum: then(call("maximum", sum - excess, 0))
+    )
+
+
 def _spread_and_mean(
     root: bool, site: Site, x: Lazy, dim: Dim = None, correction: Any = None, keepdim: bool = False
 ) -> tuple[Lazy, Lazy]:
-    x, dims = x.widened(), dimensions(x, dim)
-    lost = lift(1 if correction is None else correction, x.dtype)
-    freedom = call("maximum", lift(count(x, dims), x.dtype) - lost, 0)
+    # Eager's CPU kernel works in float64, where no square of a float32 overflows.
+    dtype = torch.float64 if x.dtype == torch.float32 and not site.on_gpu else math_dtype(x.dtype)
+    dims, lost = dimensions(x, dim), lift(1 if correction is None else correction, dtype)
+    freedom = call("maximum", lift(count(x, dims), dtype) - lost, 0)
 
     def finish(squares: Lazy) -> Lazy:
         return (call("sqrt", squares / freedom) if root else squares / freedom).to(site.dtype)
 
-    centre = site.mean(x, dims)
-    deviation = x - centre
-    spread = site.reduce("sum", deviation * deviation, dims, keepdim, finish)
-    return spread, centre.reshape(spread.shape)
+    centre, spread = mean_and_spread(site, x, dims, dtype, finish)
+    return spread.reshape(site.shape), centre.reshape(site.shape)
 
 
 rule("var_mean.correction")(partial(_spread_and_mean, False))

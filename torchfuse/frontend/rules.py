@@ -47,6 +47,11 @@ class Site:
     #: Makes a formula a value of the graph, which fusion may then store or inline.
     keep: Callable[[Lazy], Lazy]
 
+    @property
+    def on_gpu(self) -> bool:
+        """Whether eager's GPU kernels are the ones to follow. Not so in the emulator."""
+        return self.device.type != "cpu"
+
     def reduce(
         self,
         op: str,

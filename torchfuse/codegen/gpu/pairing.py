@@ -39,7 +39,13 @@ def _paired(fold: Reduction) -> dict[Scalar, Scalar] | None:
             and fold.dtype.is_floating_point
             and mean is apply("div", sibling("sum", x), index_value(volume(fold.over), x.dtype))
         ):
-            return {fold: state_of(sibling("variance", x, number(0), number(1)))[1]}
+            centre, squares, _ = state_of(sibling("variance", x, number(0), number(1)))
+            # Both sums are about `mean`, which misses the true centre by a rounding error.
+            error, n = apply("sub", centre, mean), index_value(volume(fold.over), x.dtype)
+            return {
+                sibling("sum", deviation): apply("mul", error, n),
+                fold: apply("add", squares, apply("mul", apply("mul", error, error), n)),
+            }
         case "min", Apply("where", (found, place, Const(value=int(absent)))) if (
             place.dtype != torch.bool and absent == torch.iinfo(place.dtype).max
         ):
