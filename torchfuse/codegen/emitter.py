@@ -83,8 +83,11 @@ class Emitter:
         declared = [*leading]
         for name, local in self.used.items():
             kind = self.index_type if self._is_symbol(name) else c_type(self.parameters[name])
-            declared.append(f"{kind}{' __restrict__' * kind.endswith('*')} {local}")
+            declared.append(f"{kind}{' __restrict__' * self.is_restricted(name)} {local}")
         return Block(call(head, declared), self._blocks[0].body)
+
+    def is_restricted(self, name: str) -> bool:
+        return self.parameters[name].form == "tensor"
 
     def _is_symbol(self, name: str) -> bool:
         return self.parameters[name].form == "size"

@@ -8,7 +8,7 @@ from itertools import islice
 
 from torchfuse.fusion.pattern import Pattern
 from torchfuse.fusion.refusal import Refusal
-from torchfuse.ir.index import Axis, Index, at_most, by_varying_part, hint
+from torchfuse.ir.index import Axis, Index, at_most, by_varying_part, typical
 from torchfuse.ir.layout import (
     Shape,
     finer_axes,
@@ -66,7 +66,7 @@ def align(host: Pattern, guest: Pattern) -> Alignment | Refusal:
 
 
 def _points(offset: Index) -> int:
-    return hint(volume(axes_of(offset)))
+    return typical(volume(axes_of(offset)))
 
 
 def _covering(links: Sequence[Link], guest: Pattern) -> Iterator[Link]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from torchfuse.fusion.pattern import Pattern
-from torchfuse.ir.index import Clamp, hint
+from torchfuse.ir.graph import Value
+from torchfuse.ir.index import Clamp, product, typical
 from torchfuse.ir.layout import volume
 from torchfuse.ir.scalar import Load
 from torchfuse.ir.term import axes_of, find
@@ -24,8 +25,12 @@ def math_cost(pattern: Pattern) -> float:
     return sum(member.cost for member in pattern.members.values()) + pattern.redundancy
 
 
+def bytes_in(value: Value) -> int:
+    return typical(product(value.shape)) * value.dtype.itemsize
+
+
 def bytes_read(loads: Iterable[Load]) -> int:
-    return sum(hint(volume(load.axes)) * load.dtype.itemsize for load in loads)
+    return sum(typical(volume(load.axes)) * load.dtype.itemsize for load in loads)
 
 
 def repeated_work(producer: Pattern, consumer: Pattern) -> float:
@@ -41,7 +46,7 @@ def repeated_work(producer: Pattern, consumer: Pattern) -> float:
             for each in reversed(consumer.memory_order):
                 if each in axes_of(load.offset):
                     break
-                run *= hint(each.extent)
+                run *= typical(each.extent)
             evaluations += consumer.points / max(1, min(run, _HOISTED_RUN))
     excess = evaluations - producer.points
     return math_cost(producer) * excess / consumer.points if excess > 0 < consumer.points else 0
@@ -49,13 +54,13 @@ def repeated_work(producer: Pattern, consumer: Pattern) -> float:
 
 def sinking_pays(producer: Pattern, consumer: Pattern, repeated: float) -> bool:
     exposed = min(repeated, consumer.redundancy + repeated - FREE_INSTRUCTIONS)
-    stored = producer.members[producer.name].bytes_hint
+    stored = bytes_in(producer.members[producer.name])
     return exposed * consumer.points * INSTRUCTION_BYTES <= 2 * stored + LAUNCH_BYTES
 
 
 def recomputing_pays(formula: Pattern, consumers: int, saves_a_kernel: bool) -> bool:
     """`formula` is a Trivial that makes a stored value from the operands of its kernel."""
-    stored = formula.members[formula.name].bytes_hint
+    stored = bytes_in(formula.members[formula.name])
     exposed = max(0, math_cost(formula) - FREE_INSTRUCTIONS / 2)
     once = bytes_read(formula.reads) + exposed * formula.points * INSTRUCTION_BYTES
     storing = (consumers + 1) * stored + (once + LAUNCH_BYTES if saves_a_kernel else 0)

@@ -10,7 +10,7 @@ from functools import cached_property
 import torch
 
 from torchfuse.ir.graph import Computed
-from torchfuse.ir.index import Axis, Index, hint
+from torchfuse.ir.index import Axis, Index, typical
 from torchfuse.ir.layout import by_stride, volume
 from torchfuse.ir.scalar import Load
 from torchfuse.ir.term import Rewriter, axes_of
@@ -115,7 +115,7 @@ class Pattern:
 
     @cached_property
     def points(self) -> int:
-        return hint(volume(self.axes))
+        return typical(volume(self.axes))
 
     @cached_property
     def memory_order(self) -> list[Axis]:

@@ -135,7 +135,7 @@ class _Planner:
     def _is_sampled(self, name: str) -> bool:
         """Whether its readers look at a small part of it, as a loss does at log-probabilities."""
         loads = [load for each in self.units.readers[name] for load in each.pattern.operands[name]]
-        return 16 * cost.bytes_read(loads) <= self.graph.computed(name).bytes_hint
+        return 16 * cost.bytes_read(loads) <= cost.bytes_in(self.graph.values[name])
 
     def _formula(self, pattern: Pattern, name: str, from_reduced: bool = False) -> Pattern | None:
         """A Trivial that makes `name` from the operands of `pattern`, if there is a short one.

@@ -17,6 +17,7 @@ from torchfuse.ir.term import Rewriter, Term, walk
 Index: TypeAlias = "int | Expr"
 Monomial: TypeAlias = "tuple[Expr, ...]"
 _memoised = lru_cache(maxsize=1 << 14)
+_TYPICAL_SIZE = 1024
 
 
 class Expr(Term):
@@ -82,11 +83,12 @@ class Axis(Expr):
 
 @dataclass(eq=False, repr=False)
 class Symbol(Expr):
-    """A size that changes between calls. `hint` is its traced value, for heuristics only."""
+    """A size that changes between calls. `hint` is its value in the traced call."""
 
     name: str
     low: int | None
     hint: int
+    digested_fields = 1  # So the order of terms in a sum does not depend on the traced call.
 
     def __str__(self) -> str:
         return self.name
@@ -192,6 +194,12 @@ def is_size(index: Index) -> bool:
     return isinstance(index, int) or index.is_size
 
 
+def fixed(size: Index) -> int:
+    """A size that is known to be a constant."""
+    assert isinstance(size, int), size
+    return size
+
+
 def terms_of(index: Index) -> Sequence[tuple[Monomial, int]]:
     if isinstance(index, int):
         return [((), index)] if index else []
@@ -255,6 +263,7 @@ def _rejoin(index: Sum) -> Index:
     return index
 
 
+@_memoised
 def _divisions(index: Index) -> int:
     return sum(
         isinstance(atom, (Quotient, Residue)) and 1 + _divisions(atom.dividend)
@@ -420,8 +429,22 @@ def evaluate(size: Index, values: Mapping[Symbol, int]) -> int:
 
 @_memoised
 def hint(size: Index) -> int:
-    """The value of a size in the traced call."""
+    """The value of a size in the traced call. It tells which of two strides is the larger.
+
+    No other choice may rest on it, or speed and bits would depend on the first shape seen.
+    """
     return evaluate(size, {symbol: symbol.hint for symbol in symbols_in([size])})
+
+
+@_memoised
+def typical(size: Index) -> int:
+    """What the planner takes a size to be, whatever was traced.
+
+    A symbol counts as large: a wrong guess then costs a launch, and not a multiple of the work.
+    """
+    symbols = symbols_in([size])
+    guess = evaluate(size, {each: max(_TYPICAL_SIZE, 2 * (each.low or 0)) for each in symbols})
+    return _TYPICAL_SIZE if symbols and guess <= 0 else guess
 
 
 def format_sum(index: Sum, format_atom: Any) -> str:

@@ -22,7 +22,7 @@ class _Interned(type):
         term = _interned.get(key)
         if term is None:
             term = super().__call__(*fields)
-            term.digest = _digest((cls.__name__, *fields))
+            term.digest = _digest((cls.__name__, *fields[: term.digested_fields]))
             term.axes = term.free_axes()
             with _interning:
                 term = _interned.setdefault(key, term)
@@ -47,6 +47,8 @@ class Term(metaclass=_Interned):
 
     #: A hash that is the same in every process, so that sorted terms print the same source.
     digest: int
+    #: How many of its leading fields the digest covers; None for all.
+    digested_fields: int | None = None
     #: The loop axes that the term varies with.
     axes: frozenset[Axis]
 

@@ -13,14 +13,14 @@ import torch
 from torchfuse.fusion.pattern import Pattern
 from torchfuse.fusion.plan import Partition
 from torchfuse.ir.graph import Graph, op_name
-from torchfuse.ir.index import Axis, Symbol, hint, symbols_in
+from torchfuse.ir.index import Axis, Symbol, at_most, symbols_in
 from torchfuse.ir.scalar import Load, Scalar, Store, keeping_checks
 from torchfuse.ir.term import Rewriter, Term
 from torchfuse.kernel.grouping import group
 from torchfuse.kernel.section import IN_PLACE, INPUT, OUTPUT, Section
 from torchfuse.kernel.size_class import SizeClass
 
-_SHORT_ROW = 128
+_COMMON_SHORT_ROWS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
 
 
 @dataclass(frozen=True)
@@ -46,16 +46,19 @@ class Kernel:
         return [piece for nest in self.nests for piece in group(nest, self.prefer_columns)]
 
     def with_short_rows_fixed(self, sizes: SizeClass) -> Kernel:
-        """Loops around a short row of unknown length cost as much as its work, and such a length
-        seldom changes. So the first variant takes it for a constant.
+        """Loops around a short row of unknown length cost as much as its work, so the lengths
+        that models favour each get a variant in which they are constants.
         """
         rows = [each.axes[-1].extent for each in self.sections if len(each.axes) > 1]
-        short = symbols_in(row for row in rows if hint(row) <= _SHORT_ROW)
+        values = {
+            symbols[0]: sizes.exactly(symbols[0])
+            for row in rows
+            if len(symbols := symbols_in([row])) == 1 and sizes.among(row, _COMMON_SHORT_ROWS)
+        }
         axes = {each for nest in self.nests for each in nest.axes}
-        if not short or any(hint(each.extent) < 2 for each in axes):
-            return self
-        values = {symbol: sizes.exactly(symbol) for symbol in short}
         fixed = {each: Axis(each.name, Rewriter(values)(each.extent)) for each in axes}
+        if not values or any(at_most(each.extent, 1) for each in fixed.values()):
+            return self
         nests = [
             nest.rewritten(values | fixed, map(fixed.__getitem__, nest.axes)) for nest in self.nests
         ]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby
 
-from torchfuse.ir.index import Axis, Expr, Index, Sum, at_most, axis, by_varying_part, is_size
+from torchfuse.ir.index import Axis, Expr, Index, Sum, at_most, axis, by_varying_part
 from torchfuse.ir.layout import by_stride, finer_axes
 from torchfuse.ir.scalar import NonNegative, Reduction
 from torchfuse.ir.term import find, walk
@@ -70,15 +70,15 @@ def _ordered(section: Section) -> Section:
     return replace(section, axes=tuple(by_stride(section.axes, accesses)))
 
 
-def linear_forms(section: Section) -> list[Expr]:
-    """Every index that something other than a sum uses."""
+def indices_in(section: Section) -> list[Expr]:
+    """Every index or size that something other than a sum uses."""
     forms = (
         child
         for term in walk(section.stores)
         if not isinstance(term, (Sum, Reduction))
         for child in term.children
     )
-    return list(dict.fromkeys(f for f in forms if isinstance(f, Expr) and not is_size(f)))
+    return list(dict.fromkeys(f for f in forms if isinstance(f, Expr)))
 
 
 def _coalesced(section: Section) -> Section:
@@ -86,7 +86,7 @@ def _coalesced(section: Section) -> Section:
     for at in reversed(range(len(section.axes) - 1)):
         slow, fast = section.axes[at : at + 2]
         if all((slow in over) == (fast in over) for over in section.reduced_sets) and all(
-            _walks_as_one(form, slow, fast) for form in linear_forms(section)
+            _walks_as_one(form, slow, fast) for form in indices_in(section)
         ):
             both = Axis(fast.name, slow.extent * fast.extent)
             axes = (*section.axes[:at], both, *section.axes[at + 2 :])

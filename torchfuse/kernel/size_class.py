@@ -20,8 +20,8 @@ class SizeClass:
         return list(self._guards)
 
     def at_most(self, size: Index, limit: int) -> bool:
-        if isinstance(size, int) or at_most(limit + 1, size):
-            return isinstance(size, int) and size <= limit
+        if at_most(size, limit) or at_most(limit + 1, size):
+            return at_most(size, limit)
         holds = evaluate(size, self.values) <= limit
         self._guards[f"{size} {'<=' if holds else '>'} {limit}"] = None
         return holds
@@ -30,12 +30,24 @@ class SizeClass:
         self._guards[f"{symbol} == {self.values[symbol]}"] = None
         return self.values[symbol]
 
+    def among(self, size: Index, choices: tuple[int, ...]) -> bool:
+        holds = evaluate(size, self.values) in choices
+        if not isinstance(size, int):
+            self._guards[f"{size} {'in' if holds else 'not in'} {set(choices)}"] = None
+        return holds
+
     def divides(self, unit: int, size: Index) -> bool:
         if isinstance(size, int) or exact_quotient(size, unit) is not None:
             return not isinstance(size, int) or size % unit == 0
         holds = evaluate(size, self.values) % unit == 0
         self._guards[f"{size} % {unit} {'==' if holds else '!='} 0"] = None
         return holds
+
+    def floor(self, size: Index, *marks: int) -> int:
+        """A lower bound: the size itself if it is fixed, else the highest mark it reaches, or 0."""
+        if isinstance(size, int):
+            return size
+        return next((m for m in sorted(marks, reverse=True) if not self.at_most(size, m - 1)), 0)
 
     def ceiling(self, size: Index, step: int = 2) -> int:
         """A bound on a size: itself if it is fixed, and otherwise the next power of `step`."""

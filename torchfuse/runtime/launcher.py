@@ -35,9 +35,8 @@ class Toolchain:
 
 def schedule_for(kernel: Kernel, target: Target, sizes: SizeClass | None = None) -> Schedule:
     """By default, for the sizes that were traced."""
-    if sizes is None:
-        sizes = SizeClass({symbol: symbol.hint for symbol in kernel.symbols})
-        kernel = kernel.with_short_rows_fixed(sizes)
+    sizes = sizes or SizeClass({symbol: symbol.hint for symbol in kernel.symbols})
+    kernel = kernel.with_short_rows_fixed(sizes)
     if isinstance(target, CpuTarget):
         return cpu.schedule(kernel, target, sizes)
     return gpu.schedule(kernel, target, sizes)

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 
 from torchfuse.codegen.cpu.vectors import VectorEmitter
-from torchfuse.ir.index import Axis, Index, hint, stride_along
+from torchfuse.ir.index import Axis, Index, at_most, stride_along
 from torchfuse.ir.layout import volume
 from torchfuse.ir.scalar import Load
 from torchfuse.kernel.build import Parameter
@@ -26,6 +26,9 @@ class Nest:
     section: Section
     lanes: int
     middle: tuple[Axis, ...]
+    #: Of the vector loop: a lower bound if it changes between calls.
+    length: int
+    points: Index
     #: In a mixed nest, the rows that one task adds into its columns.
     walk: tuple[Axis, ...] = ()
     #: Elements in each array that passes values between sweeps; 0 to compute them again.
@@ -39,7 +42,7 @@ class Nest:
     def next_data(self) -> list[Load]:
         """The elements of the next row or tile that match those of this one."""
         section, nexts = self.section, [*self.outer, *self.walk]
-        if not nexts or hint(volume(section.axes)) < _WORTH_PREFETCHING:
+        if not nexts or at_most(volume(section.axes), _WORTH_PREFETCHING - 1):
             return []
         along = section.axes[-1]
         data = [

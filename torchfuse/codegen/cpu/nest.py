@@ -13,7 +13,7 @@ from torchfuse.codegen.cpu.loops import SUM_BLOCK, LoopEmitter
 from torchfuse.codegen.emitter import Functions, literal, operation, value_type
 from torchfuse.codegen.loops import Block
 from torchfuse.ir.dtypes import NAMES, math_dtype
-from torchfuse.ir.index import Axis, Index, ceil_div, hint
+from torchfuse.ir.index import Axis, Index, at_most, ceil_div
 from torchfuse.ir.layout import flatten, volume
 from torchfuse.ir.ops import REDUCERS
 from torchfuse.ir.scalar import (
@@ -150,13 +150,13 @@ class NestEmitter(LoopEmitter):
 
     def _copies(self, sweep: Sweep, most: int) -> int:
         """Unrolling hides latency and the loop's own cost, but takes time to compile."""
-        if self.along is None or hint(volume(self.section.axes)) < _WORTH_UNROLLING:
+        if self.along is None or at_most(volume(self.section.axes), _WORTH_UNROLLING - 1):
             return 1
         body = sweep.terms(lambda term: term in self.stand_ins or not self.varies(term))
         folds = len(sweep.reductions)
         work = folds + sum(cost(term) + isinstance(term, (Load, Store)) for term in body)
         room = _UNROLLED_COST // max(work, 1), _MAX_ACCUMULATORS // max(folds, 1)
-        fitting = min(most, *room, hint(self.along.extent) // self.lanes)
+        fitting = min(most, *room, self.nest.length // self.lanes)
         return next(copies for copies in (4, 2, 1) if copies <= max(fitting, 1))
 
     def _sweep_columns(self, sweep: Sweep, stores: list[Store], ahead: Sequence[Load]) -> None:
@@ -199,7 +199,7 @@ class NestEmitter(LoopEmitter):
         """Into vector accumulators. A long sum has two levels: in each block, and of the blocks."""
         assert self.along is not None
         length, count = self.along.extent, volume(self.nest.middle)
-        is_long = not isinstance(length, int) or length > SUM_BLOCK
+        is_long = self.nest.length > (SUM_BLOCK if isinstance(length, int) else 0)
         blocked = list(filter(_is_float_sum, sweep.reductions)) if is_long or count != 1 else []
         wide = blocked if not isinstance(count, int) or count > _FEW_BLOCKS else []
         unroll, window = self._copies(sweep, 4), "block" if blocked and is_long else ""

@@ -19,7 +19,7 @@ from torchfuse.codegen.schedule import (
     in_stages,
     named,
 )
-from torchfuse.ir.index import Axis, Index, ceil_div, hint, stride_along
+from torchfuse.ir.index import Axis, Index, at_most, ceil_div, stride_along
 from torchfuse.ir.layout import volume
 from torchfuse.ir.scalar import Scalar, total_cost
 from torchfuse.ir.term import walk
@@ -34,6 +34,8 @@ from torchfuse.targets import CpuTarget
 #: Elements in one task of a loop, and in one chunk of a split row.
 _TASK = 4096
 _ROW_CHUNK = 1 << 14
+#: A row of unknown length is unrolled only from this length on.
+_SHORT_ROW = 128
 #: Rows up to this length keep values between sweeps, and stay in the second-level cache.
 _CACHED_ROW = 1 << 16
 _LONGEST_ROW = 1 << 20
@@ -46,6 +48,8 @@ _WIDEST_TILE = 1024
 _TRANSPOSED_TILE = 64
 #: Waking the other threads costs about as much as this many vector instructions.
 _PARALLEL_INSTRUCTIONS = 24_000
+#: Eager starts no threads for fewer elements, so such work is safe in any forked process.
+_PARALLEL_POINTS = 32_768
 
 
 def prelude() -> str:
@@ -86,11 +90,16 @@ def _run(stage: list[Nest], parameters: dict[str, Parameter], functions: Functio
         worker = f"worker.rotated({k})" if k else "worker"
         calls.append(call(name, [worker, *(f"a.{each}" for each in emitter.used)]))
     work = sum(map(_instructions, stage))
-    threads = "a.threads" if not isinstance(work, int) or work > _PARALLEL_INSTRUCTIONS else "1"
-    if not isinstance(work, int):
+    points = sum(nest.points for nest in stage)
+    if isinstance(work, int) and isinstance(points, int):
+        threads = (
+            "a.threads" if work > _PARALLEL_INSTRUCTIONS and points > _PARALLEL_POINTS else "1"
+        )
+    else:
         sizes = Emitter(parameters)
         sizes.used = {name: f"a.{name}" for name in parameters}
-        threads = f"{sizes.index(work)} > {_PARALLEL_INSTRUCTIONS} ? a.threads : 1"
+        worth = f"{sizes.index(work)} > {_PARALLEL_INSTRUCTIONS}"
+        threads = f"{worth} && {sizes.index(points)} > {_PARALLEL_POINTS} ? a.threads : 1"
     lines = [f"  found |= {each};".replace("\n", "\n  ") for each in calls]
     head = f"status |= in_parallel({threads}, [&](Worker worker) {{"
     return [head, "  int found = 0;", *lines, "  return found;", "});"]
@@ -138,11 +147,13 @@ class _Planner:
         ]
         widest = max(4, *varying, *(each.dtype.itemsize for each in section.reductions), 0)
         lanes = self.target.vector_bytes // widest
-        return Nest(section, lanes, middle, bytes_moved=bytes_moved(counted, self.sizes))
+        length = self.sizes.floor(section.axes[-1].extent, _SHORT_ROW) if section.axes else 1
+        moved = bytes_moved(counted, self.sizes)
+        return Nest(section, lanes, middle, length, volume(counted.axes), bytes_moved=moved)
 
-    def _at_most(self, section: Section, whole: Axis, size: int) -> tuple[Section, Axis]:
+    def _at_most(self, section: Section, whole: Axis, size: Index) -> tuple[Section, Axis]:
         """With tiles of even size, so that the last is not a sliver."""
-        if isinstance(whole.extent, int):
+        if isinstance(whole.extent, int) and isinstance(size, int):
             if whole.extent <= size:
                 return section, whole
             unit = min(size, 16 if whole is section.axes[-1] else 1)
@@ -155,19 +166,27 @@ class _Planner:
         section = original
         if not section.axes:
             return self._nest(section, (), original)
+
+        def is_tiny(each: Axis) -> bool:
+            return self.sizes.at_most(each.extent, 3)
+
         rows = crossing_axis(section)
-        if rows and min(hint(rows.extent), hint(section.axes[-1].extent)) >= 4:
+        if rows and not (is_tiny(rows) or is_tiny(section.axes[-1])):
             side = _TRANSPOSED_TILE
             section, _ = self._at_most(section, section.axes[-1], side)
             section, rows = self._at_most(section, rows, side)
             return self._nest(through_tiles(section, rows, (side, side, side)), (rows,), original)
-        if hint(section.axes[-1].extent) < 4 <= max(hint(each.extent) for each in section.axes):
-            section = section.along(next(a for a in section.axes[::-1] if hint(a.extent) >= 4))
-        length = hint(section.axes[-1].extent)
-        middle = section.axes[-2:-1] if length * 2 <= _TASK else ()
+        if len(section.axes) > 1:
+            longer = (each for each in reversed(section.axes) if not is_tiny(each))
+            section = section.along(next(longer, section.axes[-1]))
+        length = section.axes[-1].extent
+        middle = () if at_most(_TASK + 1, length * 2) else section.axes[-2:-1]
         section, _ = self._at_most(section, section.axes[-1], _TASK)
         if middle:
-            section, rows = self._at_most(section, middle[0], _TASK // max(length, 1))
+            count = (
+                _TASK // max(length, 1) if isinstance(length, int) else _TASK // (length + 1) + 1
+            )
+            section, rows = self._at_most(section, middle[0], count)
             middle = (rows,)
         return self._nest(section, middle, original)
 
@@ -182,7 +201,7 @@ class _Planner:
         return replace(nest, kept_capacity=padded if isinstance(padded, int) else _CACHED_ROW)
 
     def _mixed(self, section: Section) -> list[Nest]:
-        rows = hint(volume(section.parallel))
+        rows = self.sizes.floor(volume(section.parallel), 128, 512)
         chunk = max(8, min(_COLUMN_CHUNK, rows // 8))
         first, second = split(section, chunk, self.sizes, self.workspace)
         return [replace(self._rows(first), walk=first.reduced_sets[1]), *self.plan(second)]
@@ -205,10 +224,10 @@ class _Planner:
         strided = [a for a in section.accesses if stride_along(a.offset, across) not in (0, 1)]
         tiles = crossing(section, row)
         if (
-            hint(across.extent) < 16
-            or len(tiles) > MAX_TILES
+            len(tiles) > MAX_TILES
             or any(row in each.axes and each not in tiles for each in strided)
             or not self.sizes.at_most(row.extent, short)
+            or self.sizes.at_most(across.extent, 15)
         ):
             return None
         side = _TRANSPOSED_TILE

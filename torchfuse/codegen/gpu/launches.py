@@ -21,7 +21,7 @@ from torchfuse.codegen.schedule import (
 from torchfuse.ir.index import Index, bounds
 from torchfuse.ir.layout import volume
 from torchfuse.kernel.build import Kernel, Parameter
-from torchfuse.kernel.grouping import linear_forms
+from torchfuse.kernel.grouping import indices_in
 from torchfuse.kernel.size_class import SizeClass
 from torchfuse.kernel.stages import Workspace
 from torchfuse.targets import GpuTarget
@@ -79,10 +79,10 @@ def assemble(
 def _extremes(kernel: Kernel, workspace: Workspace) -> Iterable[Index]:
     """Sizes that no index of the kernel exceeds, in either direction."""
     ends: list[Index] = [*kernel.symbols, *workspace.sizes.values()]
-    ends += [-symbol for symbol in kernel.symbols if symbol.low is None or symbol.low < 0]
+    ends += [-symbol for symbol in kernel.symbols]
     for section in kernel.sections:
         ends.append(volume(section.axes))
-        for form in linear_forms(section):
+        for form in indices_in(section):
             low, high = bounds(form) or (0, 1 << 62)
             ends += -low, high
     return dict.fromkeys(ends)

@@ -22,7 +22,7 @@ from torchfuse.ir.index import (
 from torchfuse.ir.scalar import Apply, Checked, Load, Reduction, Scalar, Store
 from torchfuse.ir.term import Rewriter, Term, axes_of, find, walk
 from torchfuse.kernel.build import Parameter
-from torchfuse.kernel.section import TILE, Section, is_in_place
+from torchfuse.kernel.section import IN_PLACE, TILE, Section, is_in_place
 from torchfuse.kernel.size_class import SizeClass
 from torchfuse.kernel.sweeps import Sweep, column_reduction, keep_between, plan_sweeps
 
@@ -111,6 +111,10 @@ class NestEmitter(Emitter):
                 self._lanes([], columns)
         self._stage(is_store=True)
         return self.function(f"TF_INLINE void {Functions.UNNAMED}", f"{self.index_type} block")
+
+    def is_restricted(self, name: str) -> bool:
+        """With `__restrict__`, a load may move past the barrier before another thread's store."""
+        return super().is_restricted(name) and not name.startswith(IN_PLACE)
 
     def _place_thread(self) -> None:
         nest, kind = self.nest, self.index_type

@@ -10,7 +10,7 @@ from torchfuse.codegen.gpu.nest import Nest
 from torchfuse.codegen.gpu.pairing import pair_reductions
 from torchfuse.codegen.schedule import Schedule, bytes_moved, in_stages
 from torchfuse.ir.dtypes import math_dtype
-from torchfuse.ir.index import Axis, Index, axis, by_varying_part, hint, stride_along
+from torchfuse.ir.index import Axis, Index, axis, by_varying_part, fixed, stride_along
 from torchfuse.ir.layout import volume
 from torchfuse.ir.scalar import Load
 from torchfuse.kernel.build import Kernel
@@ -156,7 +156,7 @@ class _Planner:
             return replace(tiled, bytes_moved=moved)
         section, _, packs, lane = self._bound(original, original.axes)
         small = self.sizes.at_most(packs.extent, 2 * self.full)
-        steps = 1 if small else self._steps(original, hint(lane.extent))
+        steps = 1 if small else self._steps(original, fixed(lane.extent))
         outer: Index = 0
         element: Index = packs
         if packs in section.axes:
@@ -166,7 +166,7 @@ class _Planner:
 
     def _transposing(self, section: Section) -> Nest | None:
         rows = crossing_axis(section)
-        if not rows or min(hint(rows.extent), hint(section.axes[-1].extent)) < 8:
+        if not rows or any(self.sizes.at_most(a.extent, 7) for a in (rows, section.axes[-1])):
             return None
         sizes = [access.dtype.itemsize for access in crossing(section, rows)[:MAX_TILES]]
         side = 32 if max(sizes) > 2 else 64
@@ -181,7 +181,7 @@ class _Planner:
         # The odd pitch spreads a column of the tile over all the banks.
         section = through_tiles(section, row, (side, side, side + 1))
         section, outer, element, lane = self._bound(section, [row, columns])
-        return Nest(section, outer, element, lane, BLOCK, -(-hint(element.extent) // BLOCK))
+        return Nest(section, outer, element, lane, BLOCK, -(-fixed(element.extent) // BLOCK))
 
     def _room(self, section: Section, elements: int, threads: int, extra: int = 0) -> int | None:
         """How many values fit between sweeps beside a thread's share of the data, if that does."""
@@ -197,7 +197,7 @@ class _Planner:
 
     def _fitted(self, nest: Nest, original: Section, teams: Sequence[int], extra: int = 0) -> Nest:
         """With the first size of team whose registers hold all its elements, or else streaming."""
-        width = hint(nest.lane.extent)
+        width = fixed(nest.lane.extent)
         if self.sizes.at_most(nest.element.extent, teams[-1] * _MAX_RESIDENT_ELEMENTS // width):
             packs = self.sizes.ceiling(nest.element.extent)
             for team in teams:
@@ -219,7 +219,7 @@ class _Planner:
             packs = power_of_two_above(self.sizes.ceiling(element.extent))
             # Short rows share a warp. Where rows are few, each gets all the threads it can use.
             team = max(min(packs, 8), packs // (2 if walk else _STEPS))
-            if not walk and packs == 2 * _STEPS * self.target.warp_size and hint(lane.extent) < 4:
+            if not walk and packs == 2 * _STEPS * self.target.warp_size and fixed(lane.extent) < 4:
                 team = self.target.warp_size  # Too little work to pay for barriers.
             if not walk and self.sizes.at_most(outer.extent, self.full // 4 // team):
                 team = packs
