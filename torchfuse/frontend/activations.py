@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import math
 
+import torch
+
 from torchfuse.frontend.lazy import Lazy, Operand, call, lift, where
 from torchfuse.frontend.pointwise import clamp, pointwise
 from torchfuse.frontend.rules import Site, known, rule
+from torchfuse.ir.dtypes import convert
 
 # 0.5 * (1 + tanh(u)) is sigmoid(2u), which is cheaper; 2u = x * (LINEAR + CUBIC * x * x).
 _GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 _GELU_CUBIC = _GELU_LINEAR * 0.044715
+#: Eager uses this float32 constant for float64 too.
+_SIXTH = convert(1 / 6, torch.float32)
 
 
 def _sigmoid(x: Lazy) -> Lazy:
@@ -42,17 +47,17 @@ pointwise("relu")(lambda x: where(x < 0, 0, x))
 pointwise("silu")(lambda x: x * _sigmoid(x))
 pointwise("silu_backward")(lambda g, x: g * _sigmoid(x) * (1 + x * (1 - _sigmoid(x))))
 pointwise("sigmoid_backward")(lambda g, y: g * (1 - y) * y)
-pointwise("tanh_backward")(lambda g, y: g * (1 - y * y))
-pointwise("threshold")(lambda x, limit, value: where(x <= limit, value, x))
-pointwise("threshold_backward")(lambda g, x, limit: where(x <= limit, 0, g))
+pointwise("tanh_backward")(lambda g, y: g * call("fma", -y, y, 1))
+pointwise("threshold", rounded_on_gpu=[1])(lambda x, limit, value: where(x <= limit, value, x))
+pointwise("threshold_backward", rounded_on_gpu=[2])(lambda g, x, limit: where(x <= limit, 0, g))
 pointwise("hardtanh")(lambda x, low=-1, high=1: clamp(x, low, high))
 pointwise("hardtanh_backward")(lambda g, x, low, high: where((x <= low) | (x >= high), 0, g))
 pointwise("hardsigmoid")(lambda x: clamp(x + 3, 0, 6) / 6)
-pointwise("hardsigmoid_backward")(lambda g, x: where(abs(x) < 3, g / 6, 0))
+pointwise("hardsigmoid_backward")(lambda g, x: where(abs(x) < 3, g * _SIXTH, 0))
 pointwise("hardswish")(lambda x: x * clamp(x + 3, 0, 6) / 6)
 pointwise("hardswish_backward")(lambda g, x: where(x <= -3, 0, where(x < 3, g * (x / 3 + 0.5), g)))
 pointwise("hardshrink", rounded=[1])(lambda x, limit=0.5: where(abs(x) <= limit, 0, x))
-pointwise("softshrink")(lambda x, by=0.5: where(x > by, x - by, where(x < -by, x + by, x * 0)))
+pointwise("softshrink", rounded_on_gpu=[1])(lambda x, by=0.5: where(x > by, x - by, where(x < -by, x + by, x * 0)))
 pointwise("hardshrink_backward softshrink_backward", rounded=[2])(
     lambda g, x, limit: where(abs(x) <= limit, 0, g)
 )

@@ -1,10 +1,10 @@
-"""Rules for arithmetic, comparison and elementary functions."""
+"""Rules for comparison, selection and elementary functions."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,25 +18,29 @@ INF, NAN = math.inf, math.nan
 
 
 def pointwise(
-    names: str, *, compares: bool = False, rounded: Sequence[int] = ()
+    names: str,
+    *,
+    compares: bool = False,
+    rounded: Sequence[int] = (),
+    rounded_on_gpu: Sequence[int] = (),
 ) -> Callable[[AnyRule], AnyRule]:
     """Register a formula. Its operands arrive in the dtype that eager computes in.
 
-    That follows from the result's dtype or, if the op `compares`, from the operands'. Eager
-    rounds the numbers at the positions `rounded` to a 16-bit dtype before it widens them.
+    That follows from the result's dtype or, if the op `compares`, from the operands'. Eager rounds
+    tensors, and the numbers at the positions `rounded`, to a 16-bit dtype before it widens them.
     """
 
     def register(formula: AnyRule) -> AnyRule:
         @rule(names)
         def lower(site: Site, *args: Any, **kwargs: Any) -> Any:
             dtype = _common_dtype(site.traced[:2]) if compares else site.dtype
+            tensors = [k for k, each in enumerate(site.traced) if isinstance(each, torch.Tensor)]
+            narrow = {*tensors, *rounded, *(rounded_on_gpu if site.on_gpu else ())}
 
             def promoted(arg: Any, position: int = -1) -> Any:
                 if not isinstance(arg, (Lazy, Expr, bool, int, float)):
                     return arg
-                if position in rounded or (isinstance(arg, Lazy) and arg.rank):
-                    arg = lift(arg, dtype)
-                return lift(arg, math_dtype(dtype))
+                return lift(lift(arg, dtype) if position in narrow else arg, math_dtype(dtype))
 
             named = {name: promoted(arg) for name, arg in kwargs.items()}
             return formula(*map(promoted, args, range(len(args))), **named)
@@ -56,7 +60,7 @@ BOTH = (0, 1)
 
 for _name in """
     neg sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh
-    acosh atanh erf erfc lgamma sigmoid mul gcd
+    acosh atanh erf erfc lgamma sigmoid gcd
 """.split():
     pointwise(_name)(partial(call, _name))
 for _name in ["maximum", "minimum", "copysign", "hypot", "atan2"]:
@@ -104,28 +108,9 @@ pointwise("rad2deg")(lambda x: x * (180 / math.pi))
 pointwise("conj_physical _conj_physical")(lambda x: x)
 pointwise("angle")(lambda x: where(x.is_nan(), x, (x < 0).to(x.dtype) * math.pi))
 pointwise("sinc")(lambda x: where(x.eq(0), 1, call("sin", x * math.pi) / (x * math.pi)))
-pointwise("ldexp")(lambda x, power: x * call("exp2", power))
 pointwise("fmax", rounded=BOTH)(lambda a, b: where(a.is_nan() | (a < b), b, a))
 pointwise("fmin", rounded=BOTH)(lambda a, b: where(a.is_nan() | (b < a), b, a))
 pointwise("heaviside")(lambda x, at_zero: where(x.eq(0), at_zero, (x > 0).to(x.dtype)))
-pointwise("fma")(lambda a, b, c: call("fma", a, b, c) if a.is_float else a * b + c)
-pointwise("addcmul")(lambda x, a, b, value=1: x + value * a * b)
-pointwise("addcdiv")(lambda x, a, b, value=1: x + value * a / b)
-
-
-@pointwise("add", rounded=BOTH)
-def add(a: Lazy, b: Lazy, alpha: Operand = 1) -> Lazy:
-    alpha = lift(alpha, a.dtype)
-    return call("fma", alpha, b, a) if a.is_float and alpha.constant != 1 else a + b * alpha
-
-
-@pointwise("sub", rounded=BOTH)
-def sub(a: Lazy, b: Lazy, alpha: Operand = 1) -> Lazy:
-    alpha = lift(alpha, a.dtype)
-    return a - b if alpha.constant == 1 else add(a, b, -alpha)
-
-
-pointwise("rsub", rounded=BOTH)(lambda a, b, alpha=1: sub(b, a, alpha))
 
 
 @pointwise("sign sgn")
@@ -133,62 +118,9 @@ def sign(x: Lazy) -> Lazy:
     return x if x.dtype == torch.bool else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 
 
-@pointwise("div")
-def div(a: Lazy, b: Lazy, rounding_mode: str | None = None) -> Lazy:
-    if rounding_mode == "floor":
-        return floor_divide(a, b)
-    if not a.is_float:
-        return call("quotient", a, call("check_divisor", b))
-    return call("trunc", a / b) if rounding_mode else a / b
-
-
-@pointwise("fmod", rounded=BOTH)
-def fmod(a: Lazy, b: Lazy) -> Lazy:
-    return call("fmod", a, b) if a.is_float else call("residue", a, call("check_divisor", b))
-
-
-def _truncation_rounds_up(a: Lazy, b: Lazy) -> Lazy:
-    rest = fmod(a, b)
-    return rest.ne(0) & ((rest < 0) ^ (b < 0))
-
-
-@pointwise("remainder", rounded=BOTH)
-def remainder(a: Lazy, b: Lazy) -> Lazy:
-    return where(_truncation_rounds_up(a, b), fmod(a, b) + b, fmod(a, b))
-
-
-@pointwise("floor_divide")
-def floor_divide(a: Lazy, b: Lazy) -> Lazy:
-    excess = _truncation_rounds_up(a, b).to(a.dtype)
-    if not a.is_float:
-        return div(a, b, "trunc") - excess
-    # floor(a / b) is off by one where the quotient rounds up to an integer.
-    nearly = (a - fmod(a, b)) / b - excess
-    floor = call("floor", nearly)
-    whole = where(nearly - floor > 0.5, floor + 1, floor)
-    return where(b.eq(0), a / b, where(nearly.eq(0), call("copysign", 0, a / b), whole))
-
-
 @pointwise("lcm")
 def lcm(a: Lazy, b: Lazy) -> Lazy:
     return abs(call("quotient", a, call("gcd", a, b)) * b)
-
-
-@pointwise("pow.Tensor_Tensor pow.Scalar", rounded=BOTH)
-def power(base: Lazy, exponent: Lazy) -> Lazy:
-    if base.dtype == torch.bool:
-        return base | ~exponent
-    return call("pow" if base.is_float else "ipow", base, exponent)
-
-
-@pointwise("pow.Tensor_Scalar", rounded=BOTH)
-def power_by_number(x: Lazy, exponent: Lazy) -> Lazy:
-    n = exponent.constant
-    if n in range(9):
-        return reduce(Lazy.__mul__, [x] * int(n or 0), lift(1, x.dtype))
-    if x.is_float and n in (-0.5, -1, -2):
-        return 1 / power_by_number(x, lift(-(n or 0), x.dtype))
-    return call("sqrt", x) if n == 0.5 else power(x, exponent)
 
 
 @pointwise("round.decimals")
@@ -208,13 +140,6 @@ def clamp(x: Lazy, low: Operand | None = None, high: Operand | None = None) -> L
 
 pointwise("clamp_min")(clamp)
 pointwise("clamp_max")(lambda x, high: clamp(x, None, high))
-
-
-@pointwise("lerp")
-def lerp(start: Lazy, end: Lazy, weight: Lazy) -> Lazy:
-    known_weight = weight.constant
-    near = abs(weight) < 0.5 if known_weight is None else lift(abs(known_weight) < 0.5, torch.bool)
-    return call("fma", where(near, weight, weight - 1), end - start, where(near, start, end))
 
 
 @rule("nan_to_num")

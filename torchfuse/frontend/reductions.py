@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from torchfuse.frontend.arithmetic import power_by_number
 from torchfuse.frontend.lazy import Lazy, Operand, call, lift, positions, where
-from torchfuse.frontend.pointwise import power_by_number
 from torchfuse.frontend.rules import Site, count, dimensions, known, reduced_shape, rule
 from torchfuse.ir.dtypes import math_dtype
 from torchfuse.ir.index import at_most
@@ -156,6 +156,7 @@ _NONE, _MEAN = 0, 1
 def mse_loss(site: Site, x: Lazy, target: Lazy, reduction: int = _MEAN) -> Lazy:
     error = x.to(math_dtype(site.dtype)) - target.to(math_dtype(site.dtype))
     if reduction == _NONE:
+        error = error.to(site.dtype).widened()
         return error * error
     return (mean if reduction == _MEAN else partial(_plain, "sum"))(site, error * error)
 

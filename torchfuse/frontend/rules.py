@@ -71,7 +71,8 @@ class Site:
         inner, outer = iter(over), iter(kept)
         element = x.at([next(inner if dim in dims else outer) for dim in range(x.rank)])
         if count(x, dims) == 1:
-            return then(Lazy(shape, element))
+            only = Lazy(shape, element)
+            return then(only + 0 if op == "sum" and x.is_float else only)  # No sum is -0.0.
         return self.keep(then(Lazy(shape, scalar.reduction(op, [element], over, kept))))
 
     def mean(self, x: Lazy, dims: Sequence[int]) -> Lazy:

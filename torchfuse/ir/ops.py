@@ -46,7 +46,7 @@ OPS = {
     **_each("expm1 log log2 log10 log1p tanh erf sigmoid sin cos", Op(20)),
     **_each("quotient residue", Op(40)),
     **_each("tan asin acos atan sinh cosh asinh acosh atanh erfc lgamma", Op(80)),
-    **_each("fmod pow ipow hypot atan2 nextafter gcd", Op(80)),
+    **_each("fmod pow ipow hypot atan2 nextafter ldexp gcd", Op(80)),
 }
 
 

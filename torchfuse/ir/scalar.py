@@ -241,6 +241,8 @@ def cast(value: Scalar, dtype: torch.dtype) -> Scalar:
         return apply("ne", value, const(0, value.dtype))
     if torch.float32 not in (dtype, value.dtype) and (dtype in HALVES or value.dtype in HALVES):
         return cast(cast(value, torch.float32), dtype)
+    if (value.dtype, dtype) == (torch.float64, torch.uint8):  # Its low bits last beyond int32.
+        return cast(cast(value, torch.int64), dtype)
     if dtype in HALVES and (narrow := _already_rounded(value, dtype)):
         return narrow
     if isinstance(value, IndexValue) and value.dtype == torch.int64 and dtype.itemsize <= 4:

@@ -110,6 +110,10 @@ TF_LIBM(tan) TF_LIBM(asin) TF_LIBM(acos) TF_LIBM(asinh) TF_LIBM(acosh) TF_LIBM(a
 TF_LIBM(erfc) TF_LIBM(lgamma)
 TF_LIBM_BINARY(fmod) TF_LIBM_BINARY(pow) TF_LIBM_BINARY(hypot) TF_LIBM_BINARY(atan2)
 TF_LIBM_BINARY(nextafter)
+// The exponent is a small whole number.
+TF_INLINE f32 ldexp(f32 a, f32 exponent) { return __builtin_ldexpf(a, int(exponent)); }
+TF_INLINE f64 ldexp(f64 a, f64 exponent) { return __builtin_ldexp(a, int(exponent)); }
+TF_LANE_BY_LANE(ldexp)
 
 // Opens the f32 vector form of a function of `a`, and derives the scalar form from it.
 // F, I and U are the raw float, signed and unsigned vectors.

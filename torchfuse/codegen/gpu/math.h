@@ -34,8 +34,15 @@ TF_BINARY(hypot) TF_BINARY(atan2) TF_BINARY(nextafter)
 
 TF_INLINE f32 fma(f32 x, f32 y, f32 z) { return TF_LIBM(fmaf)(x, y, z); }
 TF_INLINE f64 fma(f64 x, f64 y, f64 z) { return TF_LIBM(fma)(x, y, z); }
+// The exponent is a small whole number.
+TF_INLINE f32 ldexp(f32 x, f32 exponent) { return TF_LIBM(ldexpf)(x, int(exponent)); }
+TF_INLINE f64 ldexp(f64 x, f64 exponent) { return TF_LIBM(ldexp)(x, int(exponent)); }
 TF_INLINE bool signbit(f32 x) { return bit_cast<i32>(x) < 0; }
 TF_INLINE bool signbit(f64 x) { return bit_cast<i64>(x) < 0; }
+
+// As in eager. Cast straight to an unsigned type, a negative float would give 0.
+template <> TF_INLINE u8 cast<u8, f32>(f32 x) { return u8(i64(x)); }
+template <> TF_INLINE u8 cast<u8, f64>(f64 x) { return u8(i64(x)); }
 
 // Within an ulp, for x >= 1. An exact division is ten instructions and a branch.
 template <class T> TF_INLINE T reciprocal(T x) { return T(1) / x; }
