@@ -63,7 +63,9 @@ def test_arithmetic_rounds_where_eager_does(function, dtype, target):
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_ldexp_is_exact_at_any_exponent(dtype, target):
     exponents = torch.cat([torch.randint(-300, 300, (768,)), torch.randint(-3000, 3000, (256,))])
-    check_bits(lambda x, n: [x.ldexp(n), x.ldexp(n.int())], operands(dtype)[0], exponents, target=target)
+    check_bits(
+        lambda x, n: [x.ldexp(n), x.ldexp(n.int())], operands(dtype)[0], exponents, target=target
+    )
 
 
 @on_each_target

@@ -57,7 +57,9 @@ pointwise("hardsigmoid_backward")(lambda g, x: where(abs(x) < 3, g * _SIXTH, 0))
 pointwise("hardswish")(lambda x: x * clamp(x + 3, 0, 6) / 6)
 pointwise("hardswish_backward")(lambda g, x: where(x <= -3, 0, where(x < 3, g * (x / 3 + 0.5), g)))
 pointwise("hardshrink", rounded=[1])(lambda x, limit=0.5: where(abs(x) <= limit, 0, x))
-pointwise("softshrink", rounded_on_gpu=[1])(lambda x, by=0.5: where(x > by, x - by, where(x < -by, x + by, x * 0)))
+pointwise("softshrink", rounded_on_gpu=[1])(
+    lambda x, by=0.5: where(x > by, x - by, where(x < -by, x + by, x * 0))
+)
 pointwise("hardshrink_backward softshrink_backward", rounded=[2])(
     lambda g, x, limit: where(abs(x) <= limit, 0, g)
 )
