@@ -15,6 +15,8 @@ constexpr int kInvalidValue = 1, kNotInitialized = 3, kInvalidDevice = 101, kInv
 constexpr int kRelaxed = 2, kDevices = 2, kFirstDeviceHandle = 70;
 // Above 32 bits, so that a handle passed as an int is caught.
 constexpr uintptr_t kFirstContext = 0x7c0000000000;
+// Each device's primary context comes first, and then a green context for each.
+constexpr int kContexts = 2 * kDevices, kEveryDevice = -1;
 
 struct Module { int device; std::string image; };
 struct Function { int device; std::string name; };
@@ -25,10 +27,11 @@ std::string failing_call;
 int failing_status;
 bool initialized, capturing;
 std::atomic<int> modules_loaded;
+std::atomic<uintptr_t> launch_context;
 thread_local uintptr_t context;
 thread_local int hip_device, capture_mode;
 
-int cuda_device() { return context ? int(context - kFirstContext) : -1; }
+int cuda_device() { return context ? int(context - kFirstContext) % kDevices : -1; }
 
 const char* error_name(int status) { return status < 1000 ? "MOCK_ERROR" : nullptr; }
 
@@ -38,7 +41,6 @@ int exchange_mode(int* mode) {
 }
 
 int load_module(int device, Module** module, const char* image) {
-  if (device < 0) return kInvalidContext;
   if (capturing && capture_mode != kRelaxed) return kUnsafeInCapture;
   if (std::strncmp(image, "kernels:", 8) != 0) return kInvalidImage;
   ++modules_loaded;
@@ -48,7 +50,6 @@ int load_module(int device, Module** module, const char* image) {
 
 int get_function(int device, Function** function, Module* module, const char* name) {
   if (module->device != device) return kInvalidHandle;
-  // Drivers load a function's code lazily, here.
   if (capturing && capture_mode != kRelaxed) return kUnsafeInCapture;
   if (module->image.find(name) == std::string::npos) return kNotFound;
   *function = new Function{device, name};
@@ -58,7 +59,7 @@ int get_function(int device, Function** function, Module* module, const char* na
 int launch(int device, uintptr_t end_marker, Function* function, std::vector<unsigned> shape,
            uintptr_t stream, void** parameters, uintptr_t* extra) {
   if (device < 0) return kInvalidContext;
-  if (function->device != device) return kInvalidHandle;
+  if (function->device != device && function->device != kEveryDevice) return kInvalidHandle;
   if (parameters || extra[0] != 1 || extra[2] != 2 || extra[4] != end_marker || !shape[0])
     return kInvalidValue;
   std::string record = function->name + " " + std::to_string(device) + " " + std::to_string(stream);
@@ -87,6 +88,9 @@ void mock_reset() {
 void mock_fail(const char* call, int status) { failing_call = call, failing_status = status; }
 void mock_begin_capture() { capturing = true; }
 void mock_bind(int device) { context = kFirstContext + device, hip_device = device; }
+void mock_bind_green(int device) { context = kFirstContext + kDevices + device; }
+int mock_context() { return context - kFirstContext; }
+int mock_launch_context() { return launch_context - kFirstContext; }
 int mock_cuda_device() { return cuda_device(); }
 int mock_hip_device() { return hip_device; }
 int mock_capture_mode() { return capture_mode; }
@@ -115,9 +119,15 @@ int cuCtxGetCurrent(uintptr_t* current) {
   *current = context;
   return 0;
 }
+int cuCtxGetDevice(int* device) {
+  MAY_FAIL;
+  if (!context) return kInvalidContext;
+  *device = kFirstDeviceHandle + cuda_device();
+  return 0;
+}
 int cuCtxSetCurrent(uintptr_t next) {
   MAY_FAIL;
-  if (next && next - kFirstContext >= kDevices) return kInvalidContext;
+  if (next && next - kFirstContext >= kContexts) return kInvalidContext;
   context = next;
   return 0;
 }
@@ -125,18 +135,27 @@ int cuThreadExchangeStreamCaptureMode(int* mode) {
   MAY_FAIL;
   return exchange_mode(mode);
 }
-int cuModuleLoadData(Module** module, const char* image) {
+int cuLibraryLoadData(Module** library, const char* image, void*, void*, unsigned jit_options,
+                      void*, void*, unsigned library_options) {
   MAY_FAIL;
-  return load_module(cuda_device(), module, image);
+  return jit_options || library_options ? kInvalidValue : load_module(kEveryDevice, library, image);
 }
-int cuModuleGetFunction(Function** function, Module* module, const char* name) {
+int cuLibraryGetKernel(Function** kernel, Module* library, const char* name) {
   MAY_FAIL;
-  return get_function(cuda_device(), function, module, name);
+  return get_function(kEveryDevice, kernel, library, name);
+}
+int cuKernelGetFunction(Function** function, Function* kernel) {
+  MAY_FAIL;
+  if (!context) return kInvalidContext;
+  if (capturing && capture_mode != kRelaxed) return kUnsafeInCapture;
+  *function = new Function{cuda_device(), kernel->name};
+  return 0;
 }
 int cuLaunchKernel(Function* function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
                    unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared,
                    uintptr_t stream, void** parameters, uintptr_t* extra) {
   MAY_FAIL;
+  launch_context = context;
   return launch(cuda_device(), 0, function,
                 {grid_x, grid_y, grid_z, block_x, block_y, block_z, shared}, stream, parameters,
                 extra);

@@ -19,14 +19,14 @@ TARGETS = {"cuda": parse_target("cuda:sm_90"), "hip": parse_target("hip:gfx942")
 IMAGE = b"kernels: scale shift"
 STREAM = 0x5000_0000_0000
 LOAD_CALLS = {
-    "cuda": ["cuInit", "cuDeviceGet", "cuDevicePrimaryCtxRetain", "cuCtxGetCurrent",
-             "cuCtxSetCurrent", "cuThreadExchangeStreamCaptureMode", "cuModuleLoadData",
-             "cuModuleGetFunction"],
+    "cuda": ["cuInit", "cuDeviceGet", "cuDevicePrimaryCtxRetain", "cuCtxGetDevice",
+             "cuCtxGetCurrent", "cuCtxSetCurrent", "cuThreadExchangeStreamCaptureMode",
+             "cuLibraryLoadData", "cuLibraryGetKernel", "cuKernelGetFunction"],
     "hip": ["hipInit", "hipGetDevice", "hipSetDevice", "hipThreadExchangeStreamCaptureMode",
             "hipModuleLoadData", "hipModuleGetFunction"],
 }  # fmt: skip
 LAUNCH_CALLS = {
-    "cuda": ["cuCtxGetCurrent", "cuLaunchKernel"],
+    "cuda": ["cuCtxGetDevice", "cuLaunchKernel"],
     "hip": ["hipGetDevice", "hipModuleLaunchKernel"],
 }
 
@@ -89,6 +89,20 @@ def test_launches_on_its_device_and_leaves_the_thread_as_found(gpu, bound):
         record("scale", 1, 7, 256, 0, 2**64 - 1, 2**40),
         record("shift", 1, 1, 32, 5),
     ]
+
+
+@pytest.mark.parametrize("dialect", ["cuda"], indirect=True)
+def test_a_green_context_stays_current_for_its_own_device(gpu):
+    primary_1, green_0, green_1 = 1, 2, 3
+    gpu.library.mock_bind_green(1)
+    scale = gpu.load()["scale"]
+    for device, current, used in [(1, green_1, green_1), (0, green_0, primary_1)]:
+        gpu.library.mock_bind_green(device)
+        scale(1, 64, pack(1))
+        assert (gpu.library.mock_context(), gpu.library.mock_launch_context()) == (current, used)
+    gpu.library.mock_bind(1)
+    scale(1, 64, pack(1))
+    assert gpu.library.mock_launch_context() == primary_1
 
 
 def test_each_launch_takes_the_current_stream(gpu, monkeypatch):
@@ -154,7 +168,7 @@ def test_a_status_without_a_name_keeps_its_number(gpu):
 
 
 def test_a_missing_kernel_is_named(gpu):
-    with pytest.raises(TorchfuseError, match=r"ModuleGetFunction\(rotate\)"):
+    with pytest.raises(TorchfuseError, match=r"Get(Kernel|Function)\(rotate\)"):
         gpu.load(names=["rotate"])
 
 

@@ -22,6 +22,7 @@ Launch = Callable[[int, int, bytes], None]
 _MAX_BLOCKS = 2**31 - 1
 _CAPTURE_MODE_RELAXED = 2
 _BUFFER_POINTER, _BUFFER_SIZE = 1, 2
+_NO_CONTEXT = 201
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,12 @@ class _Api:
 
     library: str
     prefix: str
+    load_binary: str
+    #: What `load_binary` takes after the code.
+    no_options: tuple[int | None, ...]
+    find_kernel: str
     launch: str
+    get_device: str
     get_binding: str
     set_binding: str
     binding_type: type[c_void_p] | type[c_int]
@@ -42,7 +48,13 @@ _APIS = {
     "cuda": _Api(
         library="libcuda.so.1",
         prefix="cu",
+        # A module would belong to one context. A library's kernels run in any, such as the green
+        # context that is current, or the one that owns the stream.
+        load_binary="cuLibraryLoadData",
+        no_options=(None, None, 0, None, None, 0),
+        find_kernel="cuLibraryGetKernel",
         launch="cuLaunchKernel",
+        get_device="cuCtxGetDevice",
         get_binding="cuCtxGetCurrent",
         set_binding="cuCtxSetCurrent",
         binding_type=c_void_p,
@@ -52,7 +64,11 @@ _APIS = {
     "hip": _Api(
         library="libamdhip64.so",
         prefix="hip",
+        load_binary="hipModuleLoadData",
+        no_options=(),
+        find_kernel="hipModuleGetFunction",
         launch="hipModuleLaunchKernel",
+        get_device="hipGetDevice",
         get_binding="hipGetDevice",
         set_binding="hipSetDevice",
         binding_type=c_int,
@@ -91,31 +107,35 @@ class _Device:
         self._index = index
         # Never unloaded, since a captured graph may outlive its Launch. The code is kept as
         # well: HIP does not promise to copy it.
-        self._modules: dict[bytes, c_void_p] = {}
+        self._binaries: dict[bytes, c_void_p] = {}
         try:
             self._library = ctypes.CDLL(loaded_library(api.library) or api.library)
         except OSError as error:
             raise TorchfuseError(f"cannot load the GPU driver: {error}") from error
         self._call(f"{api.prefix}Init", 0)
+        self._handle = c_int(index)
         self._binding = self._primary_context() if api.prefix == "cu" else c_int(index)
 
     def load(self, code: bytes, names: Sequence[str]) -> dict[str, Launch]:
-        prefix = self._api.prefix
-        functions = {name: c_void_p() for name in names}
+        api = self._api
+        kernels = {name: c_void_p() for name in names}
         with self._bound(), self._capture_relaxed():
-            if code not in self._modules:
-                module = c_void_p()
-                self._call(f"{prefix}ModuleLoadData", byref(module), code)
-                self._modules.setdefault(code, module)
-            for name, function in functions.items():
-                arguments = byref(function), self._modules[code], name.encode()
-                self._call(f"{prefix}ModuleGetFunction", *arguments, kernel=name)
-        return {name: self._launcher(name, function) for name, function in functions.items()}
+            if code not in self._binaries:
+                binary = c_void_p()
+                self._call(api.load_binary, byref(binary), code, *api.no_options)
+                self._binaries.setdefault(code, binary)
+            for name, kernel in kernels.items():
+                arguments = byref(kernel), self._binaries[code], name.encode()
+                self._call(api.find_kernel, *arguments, kernel=name)
+                if api.prefix == "cu":
+                    # Puts the code on the device now, while a graph capture allows that.
+                    self._call("cuKernelGetFunction", byref(c_void_p()), kernel, kernel=name)
+        return {name: self._launcher(name, kernel) for name, kernel in kernels.items()}
 
     def _launcher(self, name: str, function: c_void_p) -> Launch:
-        api, index, binding = self._api, self._index, self._binding.value
-        binding_type, end_marker, max_threads = api.binding_type, api.end_marker, api.max_threads
-        get_binding, launch_kernel = self._library[api.get_binding], self._library[api.launch]
+        api, index, handle = self._api, self._index, self._handle.value
+        end_marker, max_threads = api.end_marker, api.max_threads
+        get_device, launch_kernel = self._library[api.get_device], self._library[api.launch]
 
         def launch(grid: int, block: int, packed: bytes) -> None:
             # ctypes would wrap a count that is too large, and say nothing.
@@ -123,14 +143,12 @@ class _Device:
                 raise TorchfuseError(f"{name}: {grid} blocks of {block} threads are too many")
             if grid == 0:
                 return
-            current = binding_type()
-            if status := get_binding(byref(current)):
-                raise self._error(api.get_binding, status, name)
             stream = c_void_p(current_stream_handle(index))
             extra = _Extra(_BUFFER_POINTER, packed, _BUFFER_SIZE, _size(len(packed)), end_marker)
             arguments = function, grid, 1, 1, block, 1, 1, 0, stream, None, byref(extra)
-            if current.value != binding:
-                with self._bound():
+            current = c_int()
+            if get_device(byref(current)) or current.value != handle:
+                with self._bound(name):
                     self._call(api.launch, *arguments, kernel=name)
             elif status := launch_kernel(*arguments):
                 raise self._error(api.launch, status, name)
@@ -138,14 +156,22 @@ class _Device:
         return launch
 
     def _primary_context(self) -> c_void_p:
-        """The context that torch works in. It is retained for good, as the modules live in it."""
-        device, context = c_int(), c_void_p()
-        self._call("cuDeviceGet", byref(device), self._index)
-        self._call("cuDevicePrimaryCtxRetain", byref(context), device)
+        """The context that torch works in by default. It is retained for good."""
+        context = c_void_p()
+        self._call("cuDeviceGet", byref(self._handle), self._index)
+        self._call("cuDevicePrimaryCtxRetain", byref(context), self._handle)
         return context
 
     @contextmanager
-    def _bound(self) -> Iterator[None]:
+    def _bound(self, kernel: str = "") -> Iterator[None]:
+        """Binds the thread to this device, unless it is so already, by whichever context."""
+        current = c_int()
+        status = self._library[self._api.get_device](byref(current))
+        if status not in (0, _NO_CONTEXT):
+            raise self._error(self._api.get_device, status, kernel)
+        if status == 0 and current.value == self._handle.value:
+            yield
+            return
         previous = self._api.binding_type()
         self._call(self._api.get_binding, byref(previous))
         self._call(self._api.set_binding, self._binding)
