@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
@@ -46,13 +46,21 @@ CPU_TARGETS = {
 
 # Multiprocessors of a typical card, for when no device is at hand to ask.
 _CUDA = {
+    "sm_50": 5, "sm_52": 24, "sm_60": 56, "sm_61": 28, "sm_70": 80,  # These need NVRTC 12.
     "sm_75": 40, "sm_80": 108, "sm_86": 84, "sm_87": 16, "sm_89": 128, "sm_90": 132,
     "sm_100": 148, "sm_103": 148, "sm_110": 20, "sm_120": 170, "sm_121": 48,
 }  # fmt: skip
-_HIP_WAVE64 = {"gfx908": 120, "gfx90a": 104, "gfx942": 304, "gfx950": 256}
+_HIP_WAVE64 = {
+    "gfx900": 64,
+    "gfx906": 60,
+    "gfx908": 120,
+    "gfx90a": 104,
+    "gfx942": 304,
+    "gfx950": 256,
+}
 _HIP_WAVE32 = {
-    "gfx1030": 40, "gfx1100": 48, "gfx1101": 30, "gfx1102": 16, "gfx1150": 8, "gfx1151": 20,
-    "gfx1200": 16, "gfx1201": 32,
+    "gfx1030": 40, "gfx1100": 48, "gfx1101": 30, "gfx1102": 16, "gfx1103": 6, "gfx1150": 8,
+    "gfx1151": 20, "gfx1200": 16, "gfx1201": 32,
 }  # fmt: skip
 GPU_TARGETS = {
     f"{dialect}:{arch}": GpuTarget(dialect, arch, warp_size, multiprocessors)
@@ -77,12 +85,11 @@ def parse_target(name: str) -> Target:
 
 
 def target_of(device: torch.device) -> Target:
-    """The target that runs natively on a CPU or GPU device."""
+    """The target that runs natively on a CPU or GPU device, which need not be in our tables."""
     if device.type == "cpu":
         return parse_target("cpu")
     card = torch.cuda.get_device_properties(device)
     if torch.version.hip:
-        known = parse_target("hip:" + card.gcnArchName.split(":")[0])
-        assert isinstance(known, GpuTarget)
-        return replace(known, multiprocessors=card.multi_processor_count)
+        arch = card.gcnArchName.split(":")[0]
+        return GpuTarget("hip", arch, card.warp_size, card.multi_processor_count)
     return GpuTarget("cuda", f"sm_{card.major}{card.minor}", 32, card.multi_processor_count)

@@ -1,15 +1,21 @@
 import os
 import re
+import shutil
+import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 
+import torchfuse
+from torchfuse.codegen.gpu.launches import prelude
 from torchfuse.errors import CompilerError
 from torchfuse.runtime import rtc
 from torchfuse.runtime.cache import KernelCache
-from torchfuse.targets import parse_target
+from torchfuse.targets import GPU_TARGETS, parse_target, target_of
 
 CUDA, HIP = parse_target("cuda:sm_90"), parse_target("hip:gfx942")
 
@@ -44,9 +50,46 @@ def test_hip_gives_a_code_object_and_its_resources(hiprtc):
 
 
 def test_an_unknown_architecture_is_an_error_that_lists_the_known_ones(target):
-    unknown = {"cuda": "sm_999", "hip": "gfx999"}[target.dialect]
+    unknown = {"cuda": "sm_20", "hip": "gfx999"}[target.dialect]
     with pytest.raises(CompilerError, match=f"cannot compile for {unknown}.*{target.arch}"):
         rtc.compile_gpu(kernel(), replace(target, arch=unknown))
+
+
+def test_a_gpu_newer_than_nvrtc_gets_its_latest_ptx(nvrtc):
+    binary = rtc.compile_gpu(kernel(), replace(CUDA, arch="sm_999"))
+    assert binary.code == binary.ptx.encode() + b"\0"
+    assert 90 <= int(re.search(r"\.target sm_(\d+)", binary.ptx)[1]) < 999
+
+
+def test_a_gpu_between_those_that_nvrtc_knows_gets_ptx_that_it_can_run(nvrtc):
+    assert b".target sm_90" in rtc.compile_gpu(kernel(), replace(CUDA, arch="sm_95")).code
+
+
+@pytest.mark.parametrize("arch", ["gfx900", "gfx906", "gfx1103"])
+def test_the_table_has_the_compilers_wave_size(hiprtc, arch):
+    target = parse_target(f"hip:{arch}")
+    code = rtc.compile_gpu(prelude(target) + kernel(), target).code
+    assert b".wavefront_size" + bytes([target.warp_size]) in code  # MessagePack
+
+
+def test_an_amd_gpu_outside_the_table_describes_itself(monkeypatch):
+    card = SimpleNamespace(gcnArchName="gfx1031:xnack-", warp_size=32, multi_processor_count=20)
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
+    target = target_of(torch.device("cuda", 0))
+    assert (str(target), target.warp_size, target.multiprocessors) == ("hip:gfx1031", 32, 20)
+    assert str(target) not in GPU_TARGETS
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_a_kernels_source_compiles_alone_with_nvcc(tmp_path):
+    explained = torchfuse.explain(lambda x, i: x[i].softmax(-1), target="cuda:sm_90")
+    [found] = explained(torch.randn(5, 512).half(), torch.tensor([1, 2])).kernels
+    assert "check_index" in found.body
+    (tmp_path / "kernel.cu").write_text(found.source)
+    command = ["nvcc", "-std=c++17", "-arch=sm_90", "-c", "kernel.cu"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
 
 
 def test_a_rejected_kernel_shows_the_message_and_the_kept_source(target):
@@ -85,9 +128,36 @@ def test_the_key_covers_source_target_compiler_and_flags(target, tmp_path, monke
     assert compiles()
 
 
-def test_missing_nvrtc_says_what_to_install(monkeypatch):
-    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
-    with pytest.raises(CompilerError, match="pip install cuda-bindings"):
+@pytest.fixture
+def nvrtc_wheels(monkeypatch, tmp_path):
+    """Both wheels are installed, and there is no other NVRTC. Opening a file gives its path."""
+    wheels = {"12": "cuda_nvrtc", "13": "cu13"}
+    paths = {v: tmp_path / f"nvidia/{name}/lib/libnvrtc.so.{v}" for v, name in wheels.items()}
+    for path in paths.values():
+        path.parent.mkdir(parents=True)
+        path.touch()
+
+    def open_library(name):
+        if not Path(name).is_relative_to(tmp_path):
+            raise OSError(f"{name} is missing")
+        return name
+
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    monkeypatch.setattr(rtc, "loaded_library", lambda name: None)
+    monkeypatch.setattr(rtc.ctypes, "CDLL", open_library)
+    return paths
+
+
+@pytest.mark.parametrize(("torch_cuda", "major"), [("12.8", "12"), ("13.0", "13"), (None, "13")])
+def test_nvrtc_has_the_major_version_of_torchs_cuda(torch_cuda, major, nvrtc_wheels, monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", torch_cuda)
+    assert rtc._load_nvrtc()[0] == str(nvrtc_wheels[major])
+
+
+def test_missing_nvrtc_says_what_to_install(nvrtc_wheels, monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    nvrtc_wheels["12"].unlink()
+    with pytest.raises(CompilerError, match="pip install nvidia-cuda-nvrtc-cu12"):
         rtc.Nvrtc()
 
 

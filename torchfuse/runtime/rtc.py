@@ -5,7 +5,9 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
-from collections.abc import Sequence
+import re
+import sys
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +25,7 @@ _HIPRTC_FLAGS = ("-O3", "-std=c++17", "-ffp-contract=off", "-Rpass-analysis=kern
 
 @dataclass(frozen=True)
 class GpuBinary:
+    #: What the driver loads. For a GPU that is newer than NVRTC it is PTX, and the log is empty.
     code: bytes
     #: The compiler's report of registers, spills and stack or scratch memory.
     log: str
@@ -62,59 +65,117 @@ def loaded_library(name: str) -> str | None:
     return None
 
 
-class Nvrtc:
-    def __init__(self) -> None:
-        try:
-            from cuda.bindings import nvrtc
+class _Rtc:
+    """What NVRTC and hiprtc share: the same functions, under each one's prefix."""
 
-            _, major, minor = nvrtc.nvrtcVersion()
-        except (ImportError, RuntimeError) as error:
-            raise CompilerError(
-                "CUDA kernels need NVRTC; install a CUDA build of torch, or run "
-                f"`pip install cuda-bindings nvidia-cuda-nvrtc` ({error})"
-            ) from error
-        self._api = nvrtc
-        self._name = f"NVRTC {major}.{minor}"
+    def __init__(self, library: ctypes.CDLL, prefix: str, name: str, suffix: str) -> None:
+        self._library = library
+        self._prefix = prefix
+        self._name = name
+        self._suffix = suffix
+        getattr(library, f"{prefix}GetErrorString").restype = ctypes.c_char_p
+
+    def _build(self, source: str, flags: Sequence[str], *parts: str) -> list[bytes]:
+        """The named parts of the result, such as "PTX"."""
+        program, file_name = ctypes.c_void_p(), f"kernel{self._suffix}".encode()
+        handle = ctypes.byref(program)
+        self._call("CreateProgram", handle, source.encode(), file_name, 0, None, None)
+        try:
+            options = (ctypes.c_char_p * len(flags))(*(flag.encode() for flag in flags))
+            if status := self._function("CompileProgram")(program, len(flags), options):
+                log = _text(self._read(program, "ProgramLog")) or self._status_name(status)
+                raise compile_error(self._name, log, source, self._suffix)
+            return [self._read(program, part) for part in parts]
+        finally:
+            self._call("DestroyProgram", handle)
+
+    def _read(self, program: ctypes.c_void_p, part: str) -> bytes:
+        size = ctypes.c_size_t()
+        self._call(f"Get{part}Size", program, ctypes.byref(size))
+        buffer = ctypes.create_string_buffer(size.value)
+        if size.value:
+            self._call(f"Get{part}", program, buffer)
+        return buffer.raw
+
+    def _function(self, name: str) -> Callable[..., Any]:
+        return getattr(self._library, self._prefix + name)
+
+    def _call(self, name: str, *arguments: object) -> None:
+        if status := self._function(name)(*arguments):
+            raise CompilerError(f"{self._prefix}{name} failed with {self._status_name(status)}")
+
+    def _status_name(self, status: int) -> str:
+        return _text(self._function("GetErrorString")(status))
+
+
+class Nvrtc(_Rtc):
+    def __init__(self) -> None:
+        library, path = _load_nvrtc()
+        super().__init__(library, "nvrtc", "NVRTC", ".cu")
+        major, minor, count = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+        self._call("Version", ctypes.byref(major), ctypes.byref(minor))
+        self._name = f"NVRTC {major.value}.{minor.value}"
         # The version leaves out the patch level, which the file tells apart.
-        library = loaded_library("libnvrtc.so")
-        self.identity = f"{self._name} {library and file_identity(library)}"
+        self.identity = f"{self._name} {file_identity(path)}"
+        self._call("GetNumSupportedArchs", ctypes.byref(count))
+        numbers = (ctypes.c_int * count.value)()
+        self._call("GetSupportedArchs", numbers)
+        self._numbers = list(numbers)
 
     def flags(self, arch: str) -> list[str]:
-        return [f"--gpu-architecture={arch}", *_NVRTC_FLAGS]
+        return [f"--gpu-architecture={self._virtual_arch(arch) or arch}", *_NVRTC_FLAGS]
 
     def compile(self, source: str, arch: str) -> GpuBinary:
-        known = [f"sm_{number}" for number in self._call("nvrtcGetSupportedArchs")[0]]
-        _check_architecture(self._name, arch, known)
-        flags = [flag.encode() for flag in self.flags(arch)]
-        [program] = self._call("nvrtcCreateProgram", source.encode(), b"kernel.cu", 0, [], [])
+        if not self._virtual_arch(arch):
+            _check_architecture(self._name, arch, [f"sm_{number}" for number in self._numbers])
+        cubin, log, ptx = self._build(source, self.flags(arch), "CUBIN", "ProgramLog", "PTX")
+        return GpuBinary(ptx if self._virtual_arch(arch) else cubin, _text(log), _text(ptx))
+
+    def _virtual_arch(self, arch: str) -> str | None:
+        """For a GPU that is newer than NVRTC: the latest PTX that its driver can compile."""
+        wanted = re.fullmatch(r"sm_(\d+)", arch)
+        if wanted is None or int(wanted[1]) in self._numbers:
+            return None
+        older = [number for number in self._numbers if number < int(wanted[1])]
+        return f"compute_{max(older)}" if older else None
+
+
+def _load_nvrtc() -> tuple[ctypes.CDLL, str]:
+    """A CUDA build of torch decides the major version: the driver may be too old for another."""
+    majors = [torch.version.cuda.split(".")[0]] if torch.version.cuda else ["13", "12"]
+    names = [f"libnvrtc.so.{major}" for major in majors]
+    toolkit = Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda")
+    candidates = [
+        *filter(None, map(loaded_library, names)),
+        *(str(p) for each in sys.path for n in names for p in Path(each).glob(f"nvidia/*/lib/{n}")),
+        *names,
+        *(str(toolkit / "lib64" / name) for name in names),
+    ]
+    problems = []
+    for candidate in candidates:
         try:
-            [status] = self._api.nvrtcCompileProgram(program, len(flags), flags)
-            log = _text(self._read(program, "ProgramLog"))
-            if status != 0:
-                raise compile_error(self._name, log or status.name, source, ".cu")
-            return GpuBinary(self._read(program, "CUBIN"), log, _text(self._read(program, "PTX")))
-        finally:
-            self._call("nvrtcDestroyProgram", program)
-
-    def _read(self, program: object, part: str) -> bytes:
-        [size] = self._call(f"nvrtcGet{part}Size", program)
-        buffer = bytearray(size)
-        self._call(f"nvrtcGet{part}", program, buffer)
-        return bytes(buffer)
-
-    def _call(self, function: str, *arguments: object) -> list[Any]:
-        status, *results = getattr(self._api, function)(*arguments)
-        if status != 0:
-            raise CompilerError(f"{function} failed with {status.name}")
-        return list(results)
+            library = ctypes.CDLL(candidate)
+            path = candidate if os.sep in candidate else loaded_library(candidate) or candidate
+            # NVRTC opens this by name alone, and the loader may not search its folder.
+            for builtins in Path(path).parent.glob("libnvrtc-builtins.so.*"):
+                ctypes.CDLL(str(builtins))
+        except OSError as error:
+            problems.append(str(error))
+        else:
+            return library, path
+    package = "nvidia-cuda-nvrtc-cu12" if majors == ["12"] else "nvidia-cuda-nvrtc"
+    raise CompilerError(
+        f"CUDA kernels need NVRTC {' or '.join(majors)}, which comes with torch's CUDA builds; "
+        f"run `pip install {package}`, or set CUDA_HOME to a CUDA toolkit ({problems[0]})"
+    )
 
 
-class Hiprtc:
+class Hiprtc(_Rtc):
     def __init__(self) -> None:
         folders = [Path(torch.__file__).parent, Path(os.environ.get("ROCM_PATH") or "/opt/rocm")]
         copies = [path for folder in folders for path in sorted(folder.glob("lib/libhiprtc.so*"))]
         try:
-            self._api = ctypes.CDLL(
+            api = ctypes.CDLL(
                 loaded_library("libhiprtc.so") or str(copies[0] if copies else "libhiprtc.so")
             )
             library = loaded_library("libhiprtc.so")
@@ -129,7 +190,7 @@ class Hiprtc:
                 "HIP kernels need hiprtc; install a ROCm build of torch, or set ROCM_PATH to a "
                 f"ROCm installation, such as conda-forge's hip-runtime-amd ({error})"
             ) from error
-        self._api.hiprtcGetErrorString.restype = ctypes.c_char_p
+        super().__init__(api, "hiprtc", "hiprtc", ".hip")
         # hiprtcVersion reports the same number in every release.
         self.identity = file_identity(library)
 
@@ -139,34 +200,8 @@ class Hiprtc:
     def compile(self, source: str, arch: str) -> GpuBinary:
         # hiprtc crashes the process on an architecture that it does not know.
         _check_architecture("hiprtc", arch, self._architectures)
-        flags = [flag.encode() for flag in self.flags(arch)]
-        program = ctypes.c_void_p()
-        handle = ctypes.byref(program)
-        self._call("hiprtcCreateProgram", handle, source.encode(), b"kernel.hip", 0, None, None)
-        try:
-            options = (ctypes.c_char_p * len(flags))(*flags)
-            status = self._api.hiprtcCompileProgram(program, len(flags), options)
-            log = _text(self._read(program, "ProgramLog"))
-            if status != 0:
-                raise compile_error("hiprtc", log or self._status_name(status), source, ".hip")
-            return GpuBinary(self._read(program, "Code"), log)
-        finally:
-            self._call("hiprtcDestroyProgram", handle)
-
-    def _read(self, program: ctypes.c_void_p, part: str) -> bytes:
-        size = ctypes.c_size_t()
-        self._call(f"hiprtcGet{part}Size", program, ctypes.byref(size))
-        buffer = ctypes.create_string_buffer(size.value)
-        if size.value:
-            self._call(f"hiprtcGet{part}", program, buffer)
-        return buffer.raw
-
-    def _call(self, function: str, *arguments: object) -> None:
-        if status := getattr(self._api, function)(*arguments):
-            raise CompilerError(f"{function} failed with {self._status_name(status)}")
-
-    def _status_name(self, status: int) -> str:
-        return _text(self._api.hiprtcGetErrorString(status))
+        code, log = self._build(source, self.flags(arch), "Code", "ProgramLog")
+        return GpuBinary(code, _text(log))
 
 
 def _comgr_architectures(comgr: ctypes.CDLL) -> list[str]:

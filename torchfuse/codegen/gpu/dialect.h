@@ -40,6 +40,9 @@ TF_INLINE void check_access(const void*, int, int) {}
 #define TF_SM80
 #endif
 static_assert(TF_WARP == 32, "generated for another warp size");
+#ifndef __CUDACC_RTC__  // NVRTC declares it, and nvcc does not.
+extern "C" __device__ void __assertfail(const char*, const char*, unsigned, const char*, size_t);
+#endif
 
 namespace tf::dialect {
 template <class T> TF_INLINE T shuffle_xor(T value, int mask) {
