@@ -61,6 +61,10 @@ def rotary(q, cos, sin):
     return q * cos + torch.cat([-second, first], -1) * sin
 
 
+def mask_from_arange(x):
+    return x * (torch.arange(C, device=x.device) < torch.arange(R, device=x.device)[:, None])
+
+
 def plain_and_transposed(x):
     y = x.sin()
     return y, y.t().contiguous()
@@ -99,9 +103,7 @@ CASES = {
         lambda x, y: x.t().reshape(R, C) + y, M * 2, "trivial", "loop", 3 * X
     ),
     "size-1 reduction": one(lambda x: x.sum(1) * 2, [(R, 1, C)], "trivial", "loop", 2 * X),
-    "mask from arange": one(
-        lambda x: x * (torch.arange(C) < torch.arange(R)[:, None]), M, "trivial", "loop", 2 * X
-    ),
+    "mask from arange": one(mask_from_arange, M, "trivial", "loop", 2 * X),
     "rotary": one(rotary, M + V * 2, "trivial", "loop", 2 * X + 2 * COLUMN),
     "cat": one(
         lambda x, v: torch.cat([x.sin(), v[None]]) * 2, M + V, "trivial", "loop", 2 * (X + COLUMN)
