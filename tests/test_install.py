@@ -65,6 +65,7 @@ def source(tmp_path):
     copy = tmp_path / "source"
     ignored = shutil.ignore_patterns("__pycache__")
     shutil.copytree(ROOT / "torchfuse", copy / "torchfuse", ignore=ignored)
+    shutil.copytree(ROOT / "tools", copy / "tools", ignore=ignored)
     for path in ROOT.iterdir():
         if path.is_file() and path.name != ".git":
             shutil.copy(path, copy)
@@ -77,6 +78,7 @@ def test_installed_backend_needs_no_import(requirement, source, tmp_path):
     offline = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
     run(sys.executable, "-m", "pip", "install", *offline, "--target", site, requirement(source))
     assert package_files(site) == package_files(source)
+    assert not (site / "tools").exists()
 
     # torch comes from this environment. -S skips the .pth file of an editable torchfuse there.
     libraries = [entry for entry in sys.path if entry.endswith(("site-packages", "dist-packages"))]

@@ -1,0 +1,59 @@
+"""Builds the stand-in for libcuda, and the host libraries that it loads in place of PTX."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from pathlib import Path
+
+from tools.ptx.syntax import parse
+from tools.ptx.translate import translate
+from torchfuse.options import Options
+from torchfuse.runtime.cache import KernelCache
+from torchfuse.runtime.cpp import load_library
+
+# A fortified longjmp refuses to change stacks.
+_DRIVER_FLAGS = ("-O2", "-U_FORTIFY_SOURCE", "-fcf-protection=none", "-pthread")
+_MODULE_FLAGS = (
+    "-O1", "-ffp-contract=off", "-fwrapv", "-fno-strict-aliasing", "-fno-math-errno",
+    "-fno-exceptions", "-w",
+)  # fmt: skip
+
+
+def path() -> str:
+    """The name under which the stand-in is loaded."""
+    return _stand_in()._name
+
+
+def launch_count() -> int:
+    """Of this process, and of all that were forked from it."""
+    return _stand_in().stand_in_launch_count()
+
+
+@functools.cache
+def _stand_in() -> ctypes.CDLL:
+    library = _build(_native("interface.h", "scheduler.h", "libcuda.cpp"), _DRIVER_FLAGS)
+    library.stand_in_launch_count.restype = ctypes.c_uint64
+    library.stand_in_start(_load_ptx)
+    return library
+
+
+@ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)
+def _load_ptx(ptx: bytes) -> int | None:
+    """Called by the stand-in. Gives the loader's handle of the translated module."""
+    try:
+        text = translate(parse(ptx.decode()))
+        return _build(_native("interface.h", "numbers.h", "thread.h") + text, _MODULE_FLAGS)._handle
+    except Exception as error:  # It cannot cross the C frames, so it travels as the driver's error.
+        _stand_in().stand_in_explain(f"{type(error).__name__}: {error}".encode())
+        return None
+
+
+def _build(source: str, flags: tuple[str, ...]) -> ctypes.CDLL:
+    # The cache's key is the whole text, so it follows every change to the translator's output.
+    return load_library(source, flags, KernelCache(Options.resolve({}).cache_path))
+
+
+@functools.cache
+def _native(*names: str) -> str:
+    return "".join((Path(__file__).with_name("native") / name).read_text() for name in names)
