@@ -1,8 +1,10 @@
 """Programs that between them reach every schedule and helper.
 
-`python tests/corpus.py` runs them on the GPU, as compute-sanitizer needs; `--emulate` needs none.
+`python tests/corpus.py` runs them on the GPU, as compute-sanitizer needs.
+`--emulate [TARGET]` needs none.
 """
 
+import argparse
 import sys
 from dataclasses import dataclass
 
@@ -170,9 +172,11 @@ def run(name, target):
 
 
 if __name__ == "__main__":
-    emulate = "--emulate" in sys.argv
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--emulate", nargs="?", const="cuda:sm_90", metavar="TARGET")
+    emulate = parser.parse_args().emulate
     if not (emulate or torch.cuda.is_available()):
         sys.exit("torch sees no GPU; use --emulate")
     for each in CORPUS:
-        run(each, "cuda:sm_90" if emulate else "gpu")
+        run(each, emulate or "gpu")
         print(each, "agrees with eager", flush=True)

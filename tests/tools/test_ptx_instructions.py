@@ -277,6 +277,17 @@ def test_a_fault_is_named_and_the_next_launch_works(body, message):
     assert run("bar.sync 0; st.u32 [%own], %t;", 64) == list(range(64))
 
 
+def test_only_a_mapped_file_may_be_misaligned(tmp_path):
+    content = struct.pack("<xI3x", 7)
+    (tmp_path / "weights").write_bytes(content)
+    mapped = torch.from_file(str(tmp_path / "weights"), size=8, dtype=torch.uint8)
+    body = "ld.global.u32 %%r0, [%d]; st.u32 [%%own], %%r0;"
+    assert run(body % (mapped.data_ptr() + 1)) == [7]
+    copied = mapped.clone()
+    with pytest.raises(TorchfuseError, match="MISALIGNED_ADDRESS"):
+        run(body % (copied.data_ptr() + 1))
+
+
 def test_a_block_past_the_launch_bounds_is_refused():
     with pytest.raises(TorchfuseError, match="block that the kernel does not allow"):
         run("ret;", 96)

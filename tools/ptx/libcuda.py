@@ -32,7 +32,8 @@ def launch_count() -> int:
 
 @functools.cache
 def _stand_in() -> ctypes.CDLL:
-    library = _build(_native("interface.h", "scheduler.h", "libcuda.cpp"), _DRIVER_FLAGS)
+    source = _native("interface.h", "files.h", "scheduler.h", "libcuda.cpp")
+    library = _build(source, _DRIVER_FLAGS)
     library.stand_in_launch_count.restype = ctypes.c_uint64
     library.stand_in_start(_load_ptx)
     return library

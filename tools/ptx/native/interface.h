@@ -28,6 +28,8 @@ struct Thread {
   void (*wait_for_block)(Thread&, const char* site);
   // Waits for the lanes in `members`, and gives the `value` that lane `source` passed.
   u32 (*exchange)(Thread&, const char* site, u32 members, u32 value, u32 source);
+  // Ends the launch unless the address is excused.
+  void (*misaligned)(Thread&, const char* site, u64 address);
   // Ends the launch, and does not return.
   void (*fail)(Thread&, Fault, const char* site, const char* problem);
 };

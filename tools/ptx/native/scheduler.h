@@ -30,12 +30,18 @@ static const Kernel* kernel;
 static u64 parameters;
 static Fault fault;
 static char fault_text[512];
+static Files mapped_files;
 
 [[noreturn]] static void fail(Thread& thread, Fault kind, const char* site, const char* problem) {
   fault = kind;
   snprintf(fault_text, sizeof fault_text, "%s: %s, in thread %u of block %u", problem, site,
            u32(static_cast<Fiber*>(&thread) - fibers), thread.ctaid[0]);
   _longjmp(after_fault, 1);
+}
+
+// Tensors that are mapped from a checkpoint can start at any byte. A GPU would hold aligned copies.
+static void misaligned(Thread& thread, const char* site, u64 address) {
+  if (!mapped_files.hold(address)) fail(thread, Fault::misaligned, site, "a misaligned access");
 }
 
 static void pause(Fiber& fiber, State state, const char* site) {
@@ -137,7 +143,8 @@ static void run_blocks(const u32 (&grid)[3], const u32 (&block)[3]) {
     unravel(index, block, fiber.tid);
     memcpy(fiber.ntid, block, sizeof block), memcpy(fiber.nctaid, grid, sizeof grid);
     fiber.lane = index % WARP, fiber.shared = shared, fiber.shared_bytes = kernel->shared_bytes;
-    fiber.wait_for_block = wait_for_block, fiber.exchange = exchange, fiber.fail = fail;
+    fiber.wait_for_block = wait_for_block, fiber.exchange = exchange;
+    fiber.misaligned = misaligned, fiber.fail = fail;
   }
   for (u64 index = 0; index < u64(grid[0]) * grid[1] * grid[2]; ++index) {
     u32 place[3];
@@ -152,6 +159,7 @@ static void run_blocks(const u32 (&grid)[3], const u32 (&block)[3]) {
 static Fault run_grid(const Kernel& launched, const u32 (&grid)[3], const u32 (&block)[3],
                       const void* arguments) {
   kernel = &launched, parameters = u64(arguments), fault = Fault::none;
+  mapped_files.forget();
   // The program may have told the host to flush subnormals, which a GPU would not hear of.
   fenv_t environment;
   fegetenv(&environment);

@@ -5,7 +5,7 @@ enum class Space { generic_, global_, shared_, local_, const_, param_ };
 // Every ld and st comes here for the host's address of its bytes.
 __attribute__((noinline)) static void* locate(Thread& thread, Space space, u64 address, u32 bytes,
                                               const char* site) {
-  if (address & (bytes - 1)) thread.fail(thread, Fault::misaligned, site, "a misaligned access");
+  if (address & (bytes - 1)) thread.misaligned(thread, site, address);
   if (space != Space::shared_) return (void*)address;
   if (address >= thread.shared_bytes || bytes > thread.shared_bytes - address)
     thread.fail(thread, Fault::address, site, "an access outside shared memory");
