@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from functorch.compile import min_cut_rematerialization_partition
-from torch import fx
+from torch import Tensor, fx
 
 from torchfuse import reuse
 from torchfuse.errors import TorchfuseError
 from torchfuse.frontend.decompositions import decompositions
 from torchfuse.options import Options
+from torchfuse.overlap import Writes, guarded
+from torchfuse.partition import partition
 from torchfuse.pipeline import program_of
-from torchfuse.torch_private import aot_autograd
+from torchfuse.torch_private import aot_autograd, is_zero_tensor, keep_saved_tensors_intact
+
+log = logging.getLogger(__name__)
 
 #: All mean the same here: nothing is chosen by timing, and we capture no CUDA graphs.
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
@@ -32,16 +36,30 @@ def compile_graph(
         raise TorchfuseError(f"unknown mode {mode!r}; the modes are {', '.join(MODES)}")
     # Resolved now: the backward graph compiles later, perhaps on another thread.
     resolved = Options.resolve(options or {})
+    if any(isinstance(x, Tensor) and is_zero_tensor(x) for x in example_inputs):
+        log.info("this graph runs through ATen: an input is zeros without memory")
+        return module  # Dynamo guards on that, but traces as if the memory were there.
+    writes: list[Writes] = []
+
+    def forward(graph: fx.GraphModule, _: Any) -> Callable[..., Any]:
+        keep_saved_tensors_intact()
+        writes.append(Writes.of(graph))
+        return program_of(graph, resolved).load()
+
+    def backward(graph: fx.GraphModule, _: Any) -> Callable[..., Any]:
+        return program_of(graph, resolved).load()
+
     if reuse.is_worthwhile(module, example_inputs, resolved):
-        with reuse.caching(resolved) as compiler:
-            return through_autograd(compiler)(module, example_inputs)
-    backend = through_autograd(lambda graph, _: program_of(graph, resolved).load())
-    return backend(module, example_inputs)
+        with reuse.caching(resolved, example_inputs, writes) as compiler:
+            compiled = through_autograd(compiler)(module, example_inputs)
+    else:
+        compiled = through_autograd(forward, backward=backward)(module, example_inputs)
+    return guarded(compiled, module, example_inputs, writes[0]) if writes else compiled
 
 
 def through_autograd(
     compiler: GraphCompiler,
-    partition: Callable[..., Any] = min_cut_rematerialization_partition,
+    split: Callable[..., Any] = partition,
     backward: GraphCompiler | None = None,
 ) -> GraphCompiler:
     """A Dynamo backend that gives `compiler` functional ATen graphs."""
@@ -49,6 +67,6 @@ def through_autograd(
         fw_compiler=compiler,
         bw_compiler=backward or compiler,
         decompositions=decompositions(),
-        partition_fn=partition,
+        partition_fn=split,
         keep_inference_input_mutations=True,
     )

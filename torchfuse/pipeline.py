@@ -20,6 +20,7 @@ from torchfuse.options import Options
 from torchfuse.runtime.cache import KernelCache
 from torchfuse.runtime.launcher import Toolchain, schedule_for
 from torchfuse.runtime.program import KernelCall, Program, write_program
+from torchfuse.runtime.unfused import Unfused
 from torchfuse.runtime.verify import Verifier
 from torchfuse.targets import CpuTarget, Target, parse_target, target_of
 
@@ -45,7 +46,7 @@ def translate(module: fx.GraphModule, options: Options, donate: bool = True) -> 
     log.debug("IR:\n%s", graph)
     fused = plan(graph, options)
     log.debug("plan:\n%s", fused)
-    reused = written_in_place(graph) | (donations(fused) if donate and not options.verify else {})
+    reused = written_in_place(graph) | (donations(fused) if donate else {})
     built = {
         partition: build_kernel(graph, partition, reused, options.prefer_column_reductions)
         for partition in fused.partitions
@@ -67,7 +68,10 @@ def program_of(module: fx.GraphModule, options: Options) -> Program:
     translation = translate(module, options)
     source, constants = write_program(translation.plan, translation.calls, translation.reused)
     log.debug("program:\n%s", source)
-    return Program(source, constants, translation.schedules, toolchains(translation, options))
+    graph = translation.plan.graph
+    unfused = Unfused.of(graph) if graph.is_backward else None
+    tools = toolchains(translation, options)
+    return Program(source, constants, translation.schedules, tools, unfused)
 
 
 def toolchains(translation: Translation, options: Options) -> dict[torch.device, Toolchain]:

@@ -6,8 +6,9 @@ import io
 import logging
 import pickle
 import zlib
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from operator import attrgetter
 from pathlib import Path
@@ -16,13 +17,22 @@ from typing import Any
 import torch
 from torch import fx
 
+from torchfuse.frontend.streams import uses_streams
 from torchfuse.ir.term import walk
 from torchfuse.options import Options
+from torchfuse.overlap import Writes, bases, sharing
 from torchfuse.pipeline import program_of
 from torchfuse.runtime.cache import cache_key
 from torchfuse.runtime.program import Program
 from torchfuse.targets import parse_target
-from torchfuse.torch_private import OpOverload, OutputCode, autograd_cache, boxed
+from torchfuse.torch_private import (
+    OpOverload,
+    OutputCode,
+    autograd_cache,
+    boxed,
+    keep_saved_tensors_intact,
+    relies_on_a_float,
+)
 
 log = logging.getLogger(__name__)
 
@@ -30,20 +40,49 @@ log = logging.getLogger(__name__)
 _LEAST_NODES = 400
 #: Tracing takes about this many times longer with a backward graph.
 _TRAINING_COST = 3
+#: Where an entry that torch loads leaves what it knows of the inputs.
+_loaded_writes: ContextVar[list[Writes]] = ContextVar("loaded_writes")
 
 
 def is_worthwhile(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> bool:
     trains = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
     watched = options.verify or log.isEnabledFor(logging.DEBUG)
-    return (
-        len(module.graph.nodes) * (_TRAINING_COST if trains else 1) >= _LEAST_NODES and not watched
+    size = len(module.graph.nodes) * (_TRAINING_COST if trains else 1)
+    return size >= _LEAST_NODES and not watched and _key_covers(module)
+
+
+def _key_covers(module: fx.GraphModule) -> bool:
+    """Torch's key leaves out the stream of each op, and the values of constant tensors."""
+    return not any(
+        uses_streams(each.graph)
+        or any(
+            isinstance(attrgetter(node.target)(each), torch.Tensor)
+            for node in each.graph.find_nodes(op="get_attr")
+        )
+        for each in module.modules()
+        if isinstance(each, fx.GraphModule)
     )
 
 
-def caching(options: Options) -> AbstractContextManager[Any]:
-    """Gives the graph compiler to use inside it."""
-    tag = cache_key(_version(), repr(options), str(options.cache_path), repr(parse_target("cpu")))
-    return autograd_cache(tag, lambda module, _: _Entry(program_of(module, options)))
+@contextmanager
+def caching(options: Options, inputs: Sequence[Any], writes: list[Writes]) -> Iterator[Any]:
+    """Gives the graph compiler to use inside it. Fills `writes`, on a hit as on a miss."""
+
+    def compile_one(module: fx.GraphModule, _: Any) -> _Entry:
+        if not writes:  # The forward graph comes first.
+            keep_saved_tensors_intact()
+            writes.append(Writes.of(module))
+        return _Entry(program_of(module, options), writes[0])
+
+    settings = options, options.cache_path, parse_target("cpu"), torch.get_default_dtype()
+    shared = sharing(inputs)
+    tag = cache_key(_version(), repr(settings), repr((shared, bases(inputs, shared))))
+    token = _loaded_writes.set(writes)
+    try:
+        with autograd_cache(tag, compile_one) as compiler:
+            yield compiler
+    finally:
+        _loaded_writes.reset(token)
 
 
 @cache
@@ -55,8 +94,11 @@ def _version() -> str:
 class _Entry(OutputCode):
     """A loaded program, with the methods that the cache calls."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, writes: Writes) -> None:
         self._program = program
+        self._writes = writes
+        # Torch stores the guards on sizes with an entry, and loses those on floats.
+        self._is_reusable = not relies_on_a_float()
         self._run: Callable[[list[Any]], Any] = program.load()
         self._stored = b""
         boxed(self)
@@ -67,6 +109,9 @@ class _Entry(OutputCode):
     def prepare_for_serialization(self) -> None:
         program, stream = vars(self).pop("_program"), io.BytesIO()
         del self._run
+        if not self._is_reusable:
+            log.info("the program will be traced again next time: it has a float built in")
+            return
         # Children first, so that pickle never has to recurse down a long formula.
         terms = list(walk(s for k in program.schedules for nest in k.nests for s in nest.stores))
         try:
@@ -80,6 +125,7 @@ class _Entry(OutputCode):
         """A damaged or empty entry fails its checksum here, and torch then traces afresh."""
         _, self._program = pickle.loads(zlib.decompress(self._stored))
         self._run = self._program.load()
+        _loaded_writes.get([]).append(self._writes)
 
 
 class _Pickler(pickle.Pickler):

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.graph_bytecode_inputs import get_external_object_by_index
 from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
+from torch._guards import TracingContext
 from torch._inductor.output_code import OutputCode
-from torch._ops import OpOverload, OpOverloadPacket
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -26,6 +28,7 @@ from torch.utils._sympy.printers import PythonPrinter
 __all__ = [
     "FakeTensorMode",
     "FloorDiv",
+    "HigherOrderOperator",
     "Max",
     "Mod",
     "OpOverload",
@@ -44,6 +47,12 @@ _guards = torch._C._dynamo.guards
 #: `as_strided` with an offset relative to the tensor's own, and no dispatcher.
 reinterpret: Callable[..., torch.Tensor] = _guards._reinterpret_tensor  # type: ignore[attr-defined]
 empty_strided_cpu: Callable[..., torch.Tensor] = _guards._empty_strided_cpu  # type: ignore[attr-defined]
+#: The same for tensors that share a storage, fake ones too.
+storage_id: Callable[[torch.Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
+#: Of the first byte of a tensor's storage; 0 if it has none.
+storage_address: Callable[[torch.Tensor], int] = torch._C._data_address  # type: ignore[attr-defined]
+_PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 profiler_range: Callable[[str], Any] = torch._C._profiler._RecordFunctionFast
 
 
@@ -109,11 +118,48 @@ def share_state(module: torch.nn.Module, owner: torch.nn.Module) -> None:
 
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether its memory simply holds its values: no subclass, lazy negation or vmap wrapper."""
+    return type(tensor) in _PLAIN_TYPES and not (
+        is_wrapped(tensor) or tensor.is_neg() or tensor.is_conj() or is_zero_tensor(tensor)
+    )
+
+
+def are_simply_plain(tensors: list[torch.Tensor]) -> bool:
+    """A quick test for every call. It also says no to empty tensors and harmless subclasses."""
+    try:
+        return (
+            _PLAIN_TYPES.issuperset(map(type, tensors))
+            and all(map(storage_address, tensors))
+            and not any(map(torch.Tensor.is_neg, tensors))
+        )
+    except RuntimeError:  # One has no storage to ask about.
+        return False
+
+
+def is_wrapped(tensor: torch.Tensor) -> bool:
+    """Whether only the dispatcher knows its values: it is batched, sparse or of such a subclass."""
     return (
-        type(tensor) in (torch.Tensor, torch.nn.Parameter)
-        and tensor.layout == torch.strided
-        and not (tensor.is_nested or tensor.is_neg() or tensor.is_conj())
-        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        not has_storage(tensor)
+        or tensor.is_nested
+        or torch._is_functional_tensor(tensor)
+        or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    )
+
+
+def has_storage(thing: Any) -> bool:
+    return isinstance(thing, torch.Tensor) and torch._C._has_storage(thing)
+
+
+def is_zero_tensor(tensor: torch.Tensor) -> bool:
+    """Autograd's zeros that have no memory."""
+    return tensor._is_zerotensor()
+
+
+def is_intercepted() -> bool:
+    """Whether a dispatch mode or a tracer expects to see each op, as it cannot see a kernel."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+        or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
     )
 
 
@@ -146,9 +192,79 @@ def autograd_cache(tag: str, compile_one: Callable[..., Any]) -> Iterator[Any]:
         yield SerializableAOTDispatchCompiler(OutputCode, compile_one)
 
 
+def written_inputs() -> tuple[bool, ...]:
+    """For each input of the graph that AOTAutograd is compiling, whether the call writes to it."""
+    metadata: Any = TracingContext.get().fw_metadata
+    return tuple(each.mutates_data for each in metadata.input_info)
+
+
+def keep_saved_tensors_intact() -> None:
+    """AOTAutograd refuses `retain_graph` unless told that backward writes over nothing saved."""
+    metadata: Any = TracingContext.get().fw_metadata
+    if metadata.bw_donated_idxs:
+        metadata.bw_donated_idxs.clear()  # In place: a graph with subclasses has two owners of it.
+
+
+def relies_on_a_float() -> bool:
+    """Whether the trace in progress holds only for some values of a Python float."""
+    shapes = getattr(TracingContext.get().fake_mode, "shape_env", None)
+    guards = shapes.guards if shapes else ()
+    return any(not symbol.is_integer for guard in guards for symbol in guard.expr.free_symbols)
+
+
 def is_synthetic_base(node: torch.fx.Node) -> bool:
     """AOTAutograd joins overlapping inputs into one, which may be longer than it was traced."""
     return "SyntheticBase" in type(node.meta.get("desc")).__name__
+
+
+def inputs_written_afterwards(joint: torch.fx.Graph) -> list[torch.fx.Node]:
+    """Those whose new values the forward graph returns, for AOTAutograd to copy into them."""
+    results = joint.find_nodes(op="output")[0].meta.get("desc") or ()
+    written = [each.mutated_input for each in results if hasattr(each, "mutated_input")]
+    return [node for node in joint.find_nodes(op="placeholder") if node.meta.get("desc") in written]
+
+
+def pass_of(node: torch.fx.Node) -> str | None:
+    """Whether it was traced in "forward" or "backward"; None if torch added it afterwards."""
+    return {"is_forward": "forward", "is_backward": "backward"}.get(
+        node.meta.get("partitioner_tag", "")
+    )
+
+
+def pin_to_pass(node: torch.fx.Node, name: str) -> None:
+    node.meta["partitioner_tag"] = f"must_be_in_{name}"
+
+
+def without_merging_equal_ops() -> AbstractContextManager[Any]:
+    return torch._functorch.config.patch(cse=False)
+
+
+def external_object(index: int) -> Any:
+    """A stream or event of the compiled call that is running."""
+    return get_external_object_by_index(index)
+
+
+def stream_of(node: torch.fx.Node) -> int | None:
+    """The index of the stream that a node was put on; None for the caller's own."""
+    return (node.meta.get("custom") or {}).get("stream")
+
+
+def put_on_stream(node: torch.fx.Node, index: int | None) -> None:
+    # New dictionaries: the forward and backward graphs share the old ones.
+    node.meta = node.meta | {"custom": (node.meta.get("custom") or {}) | {"stream": index}}
+
+
+def is_fx_tracing() -> bool:
+    return torch.fx._symbolic_trace.is_fx_symbolic_tracing()
+
+
+def is_joined(node: torch.fx.Node) -> bool:
+    """Whether this input stands for several that overlap: it is their base, or their storage."""
+    return is_synthetic_base(node) or "ViewBase" in type(node.meta.get("desc")).__name__
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
 
 
 def in_forward_mode_ad() -> bool:

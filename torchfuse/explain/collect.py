@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
+from functorch.compile import make_boxed_func
 from torch import fx
 
 from torchfuse.backend import through_autograd
@@ -22,6 +22,7 @@ from torchfuse.explain.report import (
 from torchfuse.fusion.plan import Partition
 from torchfuse.ir.graph import Call, op_name, source_line
 from torchfuse.options import Options
+from torchfuse.partition import partition
 from torchfuse.pipeline import Translation, translate
 from torchfuse.torch_private import pytree, traced_value
 
@@ -44,15 +45,15 @@ def explain(function: Callable[..., Any], **options: Any) -> Callable[..., Repor
             forwards.append(translate(module, resolved))
             return make_boxed_func(module.forward)
 
-        def partition(*joint: Any, **settings: Any) -> Any:
-            pair = min_cut_rematerialization_partition(*joint, **settings)
+        def split(*joint: Any, **settings: Any) -> Any:
+            pair = partition(*joint, **settings)
             backwards.append(translate(pair[1], resolved))
             return pair
 
         # Dynamo would count each report towards its limit of recompiles, and then run eagerly.
         torch.compiler.reset()
         try:
-            backend = through_autograd(forward, partition, backward=lambda module, _: module)
+            backend = through_autograd(forward, split, backward=lambda module, _: module)
             torch.compile(function, backend=backend)(*args, **kwargs)
         finally:
             torch.compiler.reset()

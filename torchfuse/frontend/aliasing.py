@@ -8,7 +8,13 @@ from collections import defaultdict
 import torch
 from torch import fx
 
-from torchfuse.torch_private import OpOverload, is_composite, returns_alias, written_arguments
+from torchfuse.torch_private import (
+    HigherOrderOperator,
+    OpOverload,
+    is_composite,
+    returns_alias,
+    written_arguments,
+)
 
 aten = torch.ops.aten
 
@@ -45,7 +51,28 @@ def written(node: fx.Node) -> list[fx.Node]:
         for position, name in written_arguments(node.target):
             argument = node.args[position] if position < len(node.args) else node.kwargs.get(name)
             fx.map_arg(argument, found.append)
+    elif isinstance(node.target, HigherOrderOperator) and _may_write_operands(node):
+        found += (each for each in node.all_input_nodes if each.op != "get_attr")
     return found
+
+
+def _may_write_operands(node: fx.Node) -> bool:
+    """A higher-order op does what the ops and graphs that it is given do, unless it copies."""
+    name = node.target.__name__  # type: ignore[union-attr]
+    if "functional" in name:
+        return False
+    attributes = (each for each in node.all_input_nodes if each.op == "get_attr")
+    bodies = [operator.attrgetter(str(a.target))(node.graph.owning_module) for a in attributes]
+    return (
+        "mutation" in name
+        or any(isinstance(op, OpOverload) and any(written_arguments(op)) for op in node.args)
+        or any(
+            each.op == "placeholder"
+            for body in bodies
+            if isinstance(body, fx.GraphModule)
+            for each in Aliasing(body.graph).written
+        )
+    )
 
 
 class Aliasing:
@@ -56,6 +83,8 @@ class Aliasing:
         self.written: set[fx.Node] = set()
         #: Owners whose memory is returned, or given to an op that might keep it.
         self.escaping: set[fx.Node] = set()
+        #: Operands and results of custom and higher-order ops, which may alias without saying so.
+        self.hidden: set[fx.Node] = set()
         for node in graph.nodes:
             source = aliased(node)
             self.owner[node] = self.owner[source] if source else node
@@ -64,6 +93,14 @@ class Aliasing:
                 self.users[owner].append(node)
                 if not (is_aten(node) or node.target is operator.getitem):
                     self.escaping.add(owner)
+                if not is_aten(node) and isinstance(node.target, (OpOverload, HigherOrderOperator)):
+                    self.hidden.update((owner, node))
+                elif node.target is operator.getitem and owner in self.hidden:
+                    self.hidden.add(node)
+
+    def writes_unseen(self, node: fx.Node) -> bool:
+        """Whether `node` writes to memory that may have readers under another name."""
+        return any(self.owner[each] in self.hidden for each in written(node))
 
     def is_private(self, node: fx.Node) -> bool:
         """Whether only the values in a node's memory matter, and not which memory it is."""
@@ -89,6 +126,7 @@ def scatter_in_place(graph: fx.Graph) -> None:
             and target.op == "placeholder"
             and all(user is copy or user.op == "output" for user in later)
             and all(aliasing.owner[each] is not target for each in operands)
+            and target not in aliasing.hidden
             and aliasing.is_private(update)
             and str(update.meta["val"].stride()) == str(target.meta["val"].stride())
         ):

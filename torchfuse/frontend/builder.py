@@ -26,6 +26,7 @@ class Builder:
         self._successor: dict[str, str] = {}
         self._readers: dict[str, list[str]] = defaultdict(list)
         self._last_write: dict[str, str] = {}
+        self._barrier: Call | None = None
 
     def fresh_name(self, origin: fx.Node) -> str:
         name, count = origin.name, 0
@@ -86,8 +87,17 @@ class Builder:
             self._readers[memory].append(node.name)
             if memory in self._last_write:
                 node.after += (self._last_write[memory],)
+        if self._barrier:
+            node.after += (self._barrier.name,)
         self._position[node.name] = len(self.graph.nodes)
         self.graph.nodes.append(node)
+
+    def make_barrier(self, call: Call) -> None:
+        """All that was added before `call` runs before it, and all that is added later after it."""
+        start = self._position[self._barrier.name] if self._barrier else 0
+        call.after += tuple(node.name for node in self.graph.nodes[start:-1])
+        call.is_barrier = True
+        self._barrier = call
 
     def record_write(self, node: Computed | Call, memory: str) -> None:
         earlier = [*self._readers.pop(memory, []), self._last_write.get(memory, node.name)]
@@ -98,6 +108,8 @@ class Builder:
         """Whether `value` can be computed straight into the memory of `old`."""
         position = self._position[value.name]
         touching = [*self._readers[old.memory], self._last_write.get(old.memory, value.name)]
+        if self._barrier:
+            touching.append(self._barrier.name)
         own_element = Load(old.name, value.offset, old.dtype)
         return (
             (value.dtype, value.device, value.shape) == (old.dtype, old.device, old.shape)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from torchfuse.frontend import aliasing
+from torchfuse.frontend import aliasing, streams
 from torchfuse.frontend.builder import Builder, whole
 from torchfuse.frontend.lazy import Lazy
 from torchfuse.frontend.rules import RULES, Rule, Site, Unsupported
@@ -37,6 +37,7 @@ _ALLOCATIONS = """
 def lower(module: fx.GraphModule, devices: Collection[torch.device]) -> Graph:
     """`devices` are those that we generate kernels for. The module's graph may be changed."""
     aliasing.scatter_in_place(module.graph)
+    streams.make_explicit(module)
     lowering = _Lowering(Graph(module), devices)
     for node in module.graph.nodes:
         lowering.visit(node)
@@ -67,6 +68,11 @@ class _Lowering:
         self.aliasing = aliasing.Aliasing(graph.module.graph)
         # These ops can tell where in its storage a tensor starts.
         self.storage_shows = any("as_strided" in str(n.target) for n in graph.module.graph.nodes)
+        self.barriers = {
+            node
+            for node in graph.module.graph.nodes
+            if streams.is_barrier(node) or self.aliasing.writes_unseen(node)
+        }
         #: Calls with several results.
         self.tuples: dict[fx.Node, str] = {}
 
@@ -249,7 +255,9 @@ class _Lowering:
             isinstance(node.meta["val"], Tensor)
             and self.aliasing.is_private(node)
             and self.aliasing.owner[source.origin] not in self.aliasing.written
-            and not (source.overwrites or getattr(source, "by_value", False) or self.storage_shows)
+            and not (source.overwrites or getattr(source, "by_value", False))
+            and not self.storage_shows
+            and not self.barriers  # Past one, the source may have been written.
         )
 
     def _for_each(self, node: fx.Node, name: str, results: Any) -> list[View | None]:
@@ -276,6 +284,8 @@ class _Lowering:
         self._require_device(_traced(node.args[0]))
         if 0 in target.shape:
             return target
+        if node in self.barriers:
+            raise Unsupported("a custom or higher-order op may have returned what it writes to")
         is_input = old.origin.op == "placeholder" or old.overwrites is not None
         if not (is_input and target == whole(old) and new.device == old.device):
             raise Unsupported("it writes to part of a tensor, or between devices")
@@ -315,6 +325,8 @@ class _Lowering:
         )
         memories = [self._memory_of(each) for each in node.all_input_nodes]
         self.builder.append(call, memories)
+        if node in self.barriers:
+            self.builder.make_barrier(call)
         source = aliasing.aliased(node)
         if source or not aliasing.is_aten(node):
             self.graph.shared_memory.update(memories)
@@ -361,7 +373,9 @@ class _Lowering:
 
 
 def _moves_no_data(node: fx.Node) -> bool:
-    """Views, allocations, assertions and arithmetic on sizes are not worth reporting."""
+    """Views, allocations, assertions, waits and arithmetic on sizes are not worth reporting."""
+    if streams.is_barrier(node):
+        return True
     if not isinstance(node.target, OpOverload):
         return node.target is operator.getitem or isinstance(node.meta.get("val"), _NUMBERS)
     name = node.target.overloadpacket.__name__

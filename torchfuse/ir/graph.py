@@ -61,7 +61,7 @@ class Computed(Value):
     """A tensor given by a formula in `coordinates(shape)`, with at most one reduction in it."""
 
     body: Scalar
-    #: Nodes that must run first because of a write in place.
+    #: Nodes that must run first because of a write in place or a barrier.
     after: tuple[str, ...] = ()
 
     @cached_property
@@ -119,6 +119,8 @@ class Call:
     #: Why it is not fused; None if it does no work on elements, like a view or an allocation.
     reason: str | None
     after: tuple[str, ...] = ()
+    #: A wait, a change of stream, or a write whose readers we cannot tell: no work crosses it.
+    is_barrier: bool = False
 
     @property
     def reads(self) -> list[str]:
@@ -150,6 +152,11 @@ class Graph:
         assert isinstance(value, Computed), name
         return value
 
+    @property
+    def is_backward(self) -> bool:
+        inputs = self.module.graph.find_nodes(op="placeholder")
+        return any(node.name.startswith("tangents") for node in inputs)
+
     @cached_property
     def position(self) -> dict[str, int]:
         return {node.name: k for k, node in enumerate(self.nodes)}
@@ -158,9 +165,13 @@ class Graph:
     def required(self) -> set[str]:
         """Values that must exist in memory whatever is fused."""
         names = {view.base for view in self.outputs.values()}
-        for node in self.nodes:
+        barrier = -1
+        for k, node in enumerate(self.nodes):
             if isinstance(node, Call):
                 names.update(node.reads)
+                barrier = k if node.is_barrier else barrier
+            elif barrier >= 0:  # Computing an operand again here would move it past the barrier.
+                names.update(name for name in node.reads if self.position.get(name, k) < barrier)
         for value in self.values.values():
             if value.overwrites:
                 names.update((value.name, value.overwrites))

@@ -11,18 +11,21 @@ from operator import attrgetter
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from torchfuse import torch_private
 from torchfuse.codegen.schedule import Schedule
+from torchfuse.frontend import streams
+from torchfuse.frontend.aliasing import is_aten
 from torchfuse.frontend.builder import whole
 from torchfuse.frontend.sizes import expression_of
 from torchfuse.fusion.plan import FusionPlan, Partition
-from torchfuse.ir.graph import Buffer, Call, Value, View
+from torchfuse.ir.graph import Buffer, Call, Graph, Value, View
 from torchfuse.ir.layout import Shape
 from torchfuse.kernel.build import Kernel
 from torchfuse.runtime.launcher import Toolchain, launchers
-from torchfuse.runtime.tensors import allocate, conform
+from torchfuse.runtime.tensors import allocate, conform, materialize
+from torchfuse.runtime.unfused import Unfused
 from torchfuse.runtime.verify import Verifier
 
 _VARIABLE = re.compile(r"\bv\d+_\w+")
@@ -43,6 +46,8 @@ class Program:
     constants: dict[str, Any]
     schedules: dict[Kernel, Schedule]
     toolchains: dict[torch.device, Toolchain]
+    #: For a backward graph, whose inputs may turn out not to be plain memory.
+    unfused: Unfused | None = None
 
     def load(self) -> Callable[[list[Any]], Any]:
         """It takes one list of inputs, and empties it so that each is freed after its last use."""
@@ -52,11 +57,15 @@ class Program:
         }
         namespace |= {"torch": torch, "math": math, "conform": conform, "empty": allocate}
         namespace |= {
+            "materialize": materialize,
             "view": torch_private.reinterpret,
             "empty_cpu": torch_private.empty_strided_cpu,
         }
         exec(compile(self.source, "<torchfuse program>", "exec"), namespace)
-        return torch_private.boxed(namespace["run"])
+        run = self.unfused.guard(namespace["run"]) if self.unfused else namespace["run"]
+        if any(each is streams.enter_stream for each in self.constants.values()):
+            run = streams.leaving_streams(run)
+        return torch_private.boxed(run)
 
 
 def write_program(
@@ -65,6 +74,24 @@ def write_program(
     """A program's source and constants."""
     writer = _Writer(plan, calls, reused)
     return writer.source(), writer.constants
+
+
+def _doubtful(graph: Graph) -> set[fx.Node]:
+    """The calls whose results need not be plain memory, although they were traced as such."""
+    found: set[fx.Node] = set()
+    for call in graph.nodes:
+        if isinstance(call, Call):
+            node = call.origin
+            makers = [graph.values[name].origin for name in call.reads]
+            tensors = [n for n in node.all_input_nodes if isinstance(n.meta.get("val"), Tensor)]
+            if (
+                not is_aten(node)
+                or "zerotensor" in str(node.target)
+                or len(tensors) > len(call.arguments)
+                or not found.isdisjoint(makers)
+            ):
+                found.add(node)
+    return found
 
 
 def _tuple(items: Iterable[object]) -> str:
@@ -85,6 +112,9 @@ class _Writer:
         self.lines: list[str] = []
         self.values: dict[str, str] = {}
         self.nodes: dict[fx.Node, str] = {}
+        #: Under `verify`, copies of the values whose memory has gone to others.
+        self.before_reuse: dict[str, str] = {}
+        self.doubtful = _doubtful(self.graph)
         self.made_by: dict[str, list[Buffer]] = {}
         for value in self.graph.values.values():
             if isinstance(value, Buffer) and value.call:
@@ -142,11 +172,11 @@ class _Writer:
         for node in graph.module.graph.find_nodes(op="get_attr"):
             self.nodes[node] = self._constant(attrgetter(node.target)(graph.module))
         # Dynamo guards a forward graph's inputs. A hook may give a saved tensor any layout.
-        is_backward = any(node.name.startswith("tangents") for node in placeholders)
+        is_backward = graph.is_backward
         for value in graph.values.values():
             if isinstance(value, Buffer) and not value.call:
                 self.values[value.name] = self._argument(value.origin, {})
-                if is_backward:
+                if is_backward and value.origin.op == "placeholder":
                     self._conform(value)
                 elif torch_private.is_synthetic_base(value.origin):
                     narrowed = self._viewed(value.name, value.shape, value.strides)
@@ -231,17 +261,23 @@ class _Writer:
             self.values[value.name] = (
                 self._assign(value.name, result + picked) if picked else result
             )
+            if node in self.doubtful and value.name in self.addressed:
+                plain = f"materialize({self.values[value.name]})"
+                self.values[value.name] = self._assign(value.name, plain)
             self._conform(value)
 
     def _verified_launch(self, partition: Partition, verifier: Verifier) -> None:
         inputs, outputs = verifier.subgraph.inputs, verifier.subgraph.outputs
         views = {node: view for node, view in inputs.items() if view}
         checker = self._constant(verifier, "verifier")
-        expected = self._assign(
-            "expected", f"{checker}.expect{self._argument(tuple(inputs), views)}"
-        )
+        # An op that is spread over kernels is checked whole in each, perhaps from a reused buffer.
+        live, self.values = self.values, self.values | self.before_reuse
+        kept = self._assign("kept", f"{checker}.keep{self._argument(tuple(inputs), views)}")
+        self.values |= live
+        for old in (self.reused[name] for name in partition.results if name in self.reused):
+            self.before_reuse[old] = self._assign(old, f"{checker}.keep({self._value(old)})[0]")
         self._launch(partition)
-        results = _tuple([expected, *(self._tensor(view) for _, view in outputs)])
+        results = _tuple([kept, *(self._tensor(view) for _, view in outputs)])
         self.lines.append(f"{checker}.compare{results}")
 
     def _launch(self, partition: Partition) -> None:

@@ -1,4 +1,4 @@
-"""Makes tensors with exactly the strides that were traced."""
+"""Makes tensors that are plain memory, with exactly the strides that were traced."""
 
 from __future__ import annotations
 
@@ -7,10 +7,27 @@ from typing import Any
 import torch
 
 from torchfuse.errors import TorchfuseError
+from torchfuse.torch_private import is_wrapped, is_zero_tensor, storage_address
 
 
 def allocate(shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+def materialize(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor whose memory holds the values of `tensor`, which a kernel can therefore read."""
+    if is_wrapped(tensor):
+        raise TorchfuseError(
+            f"a kernel needs a plain, dense tensor and got a batched, sparse or subclassed "
+            f"{type(tensor).__name__}; if a custom op made it, return a plain tensor from that op"
+        )
+    if is_zero_tensor(tensor):
+        return allocate(tensor.shape, tensor.stride(), tensor.dtype, tensor.device).zero_()
+    if tensor.numel() and not storage_address(tensor):
+        raise TorchfuseError(
+            f"the storage of a {tensor.dtype}{list(tensor.shape)} was freed, and is still needed"
+        )
+    return strided_copy(tensor, tensor.stride(), tensor.dtype) if tensor.is_neg() else tensor
 
 
 def conform(tensor: torch.Tensor, shape: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -15,8 +16,10 @@ from torch import Tensor, nn
 from torchfuse.backend import compile_graph
 from torchfuse.errors import TorchfuseError
 from torchfuse.options import Options
-from torchfuse.torch_private import in_forward_mode_ad, pytree
+from torchfuse.torch_private import has_storage, in_forward_mode_ad, is_intercepted, pytree
 from torchfuse.transform.capture import Layout, layout_of
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -49,12 +52,17 @@ class Dispatch:
     ) -> Any:
         if in_forward_mode_ad():
             raise TorchfuseError("a fused module does not support forward-mode differentiation")
+        if is_intercepted():
+            return self._through_aten(args, kwargs, "a tracer or a dispatch mode must see its ops")
         if kwargs:
             bound = self.signature.bind(*args, **kwargs)
             args, kwargs = bound.args, bound.kwargs
         description, tensors = self._describe(args, kwargs)
-        if description != self._traced and self.recipe.fixed_sizes:
-            self._require_traced_sizes(args)
+        if description != self._traced:
+            if self.recipe.fixed_sizes:
+                self._require_traced_sizes(args)
+            if not all(map(has_storage, tensors)):
+                return self._through_aten(args, kwargs, "a tensor is batched or sparse")
         if (
             description != self._traced
             or (
@@ -71,6 +79,12 @@ class Dispatch:
             return fused(*args)
         with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
             return fused(*args)  # The casts are already in the graph.
+
+    def _through_aten(self, args: Sequence[Any], kwargs: dict[str, Any], reason: str) -> Any:
+        if self.recipe.fixed_sizes and not torch.jit.is_tracing():  # Its sizes are tensors.
+            self._require_traced_sizes(args)
+        log.info("this call of a fused module runs its original: %s", reason)
+        return self.recipe.original(*args, **kwargs)
 
     def _describe(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, list[Tensor]]:
         original = self.recipe.original

@@ -16,8 +16,8 @@ from torchfuse.fusion.subgraph import Subgraph, subgraphs
 from torchfuse.ir.graph import Buffer, Call, Graph, Value, View
 from torchfuse.kernel.build import Kernel
 from torchfuse.pipeline import Translation
-from torchfuse.runtime.tensors import allocate, conform
-from torchfuse.torch_private import reinterpret
+from torchfuse.runtime.tensors import allocate, conform, materialize
+from torchfuse.torch_private import are_simply_plain, is_intercepted, reinterpret
 
 
 def strided_view(base: Tensor, shape: Any, strides: Any, offset: int) -> Tensor:
@@ -74,11 +74,17 @@ class FusedKernel(nn.Module):
         return fx.GraphModule(nn.Module(), copy)
 
     def forward(self, *operands: Any) -> Any:
+        if is_intercepted():
+            raise TorchfuseError(
+                f"a tracer or dispatch mode cannot see into kernel {self.name}; "
+                "trace its `subgraph`, or the module that was fused"
+            )
         values = dict(zip(self.operands, operands, strict=True))
         for name, value in self.operands.items():
             if isinstance(given := values[name], Tensor):
                 self._check(given, value)
-                values[name] = conform(given, value.shape, value.strides, value.dtype)
+                plain = given if are_simply_plain([given]) else materialize(given)
+                values[name] = conform(plain, value.shape, value.strides, value.dtype)
         for value in self._results:
             if value.overwrites:
                 values[value.name] = values[value.overwrites]
@@ -100,11 +106,18 @@ class FusedKernel(nn.Module):
         def tensor(view: View) -> Tensor:
             return reinterpret(values[view.base], view.shape, view.strides, view.offset)
 
-        verifier, inputs = self._call.verifier, self._reference.inputs.values()
-        expected = verifier and all(inputs) and verifier.expect(*map(tensor, filter(None, inputs)))
+        def operand(node: fx.Node, view: View | None) -> Any:
+            if view:
+                return tensor(view)
+            if isinstance(fake := node.meta["val"], Tensor):  # Only its shape is used.
+                return torch.zeros(fake.shape, dtype=fake.dtype, device=fake.device)
+            return values.get(f"{node.name}.number", fake)
+
+        verifier, inputs = self._call.verifier, self._reference.inputs
+        kept = verifier.keep(*map(operand, inputs, inputs.values())) if verifier else []
         self._run(*(values[name] for name in self._call.arguments))
-        if verifier and expected:
-            verifier.compare(expected, *(tensor(view) for _, view in self._reference.outputs))
+        if verifier:
+            verifier.compare(kept, *(tensor(view) for _, view in self._reference.outputs))
 
     def extra_repr(self) -> str:
         return self.name

@@ -16,7 +16,7 @@ from torch import Tensor, fx, nn
 from torchfuse.options import Options
 from torchfuse.pipeline import toolchains, translate
 from torchfuse.runtime.launcher import launchers
-from torchfuse.torch_private import pytree, share_state, without_export_guards
+from torchfuse.torch_private import is_fx_tracing, pytree, share_state, without_export_guards
 from torchfuse.transform.capture import Capture, Layout, capture, layout_of, state_of
 from torchfuse.transform.dispatch import Dispatch, Recipe
 from torchfuse.transform.graph import GraphWriter
@@ -83,7 +83,10 @@ class FusedModule(fx.GraphModule):
 
         @wraps(straight)
         def forward(self: FusedModule, *args: Any, **kwargs: Any) -> Any:
-            self._dispatch.recipe.original.training = self.training
+            original = self._dispatch.recipe.original
+            original.training = self.training
+            if torch.compiler.is_dynamo_compiling() or is_fx_tracing():  # They want the ops.
+                return original.forward(*args, **kwargs)
             return self._dispatch(partial(straight, self), args, kwargs)
 
         type(self).forward = forward  # type: ignore[method-assign]

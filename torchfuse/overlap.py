@@ -1,0 +1,110 @@
+"""Catches a call whose written inputs share memory otherwise than those of the traced call did.
+
+Dynamo has no guard for it, and a functional graph no longer says which reads follow a write.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, fx
+
+from torchfuse import torch_private
+from torchfuse.errors import TorchfuseError
+from torchfuse.frontend.streams import uses_streams
+from torchfuse.torch_private import storage_id, traced_value
+
+log = logging.getLogger(__name__)
+
+#: For each storage that several inputs share, the position and storage offset of each.
+Sharing = list[list[tuple[int, int]]]
+
+
+@dataclass(frozen=True)
+class Writes:
+    """What AOTAutograd found out about a graph's inputs."""
+
+    #: For each input, whether the call writes to it.
+    written: tuple[bool, ...]
+    #: Whether overlapping inputs became one, so that their offsets are built into the graph.
+    joined: bool
+
+    @classmethod
+    def of(cls, forward: fx.GraphModule) -> Writes:
+        """Only while AOTAutograd compiles `forward`."""
+        inputs = forward.graph.find_nodes(op="placeholder")
+        return cls(torch_private.written_inputs(), any(map(torch_private.is_joined, inputs)))
+
+
+def sharing(inputs: Sequence[Any]) -> Sharing:
+    groups = defaultdict(list)
+    for k, x in enumerate(inputs):
+        if torch_private.has_storage(x):
+            groups[storage_id(x)].append((k, traced_value(x.storage_offset())))
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def bases(inputs: Sequence[Any], groups: Sharing) -> list[list[int]]:
+    """The layouts of what the inputs in `groups` are views of. Joined inputs have them built in."""
+    found = []
+    for base in (torch_private.base_of(inputs[k]) for group in groups for k, _ in group):
+        sizes = base.untyped_storage().nbytes(), base.storage_offset(), *base.shape, *base.stride()
+        found.append(list(map(traced_value, sizes)))
+    return found
+
+
+def guarded(
+    compiled: Callable[..., Any], module: fx.GraphModule, examples: Sequence[Any], writes: Writes
+) -> Callable[..., Any]:
+    """`module` is Dynamo's graph, which still has the program's own reads and writes."""
+    tensors = [k for k, x in enumerate(examples) if torch_private.has_storage(x)]
+    if not any(writes.written) or len(tensors) < 2:
+        return compiled
+    positions_hold = len(writes.written) == len(examples) and not writes.joined
+    written = {k for k in tensors if not positions_hold or writes.written[k]}
+
+    def with_writes(inputs: Sequence[Any]) -> Sharing:
+        return [group for group in sharing(inputs) if any(k in written for k, _ in group)]
+
+    traced = with_writes(examples)
+    traced_bases = bases(examples, traced)
+
+    def is_like_traced(inputs: Sequence[Any]) -> bool:
+        if writes.joined:
+            return with_writes(inputs) == traced and bases(inputs, traced) == traced_bases
+        if len({storage_id(inputs[k]) for k in tensors}) == len(tensors):
+            return True
+        groups = with_writes(inputs)
+        return groups == traced or all(_apart(inputs, group, written) for group in groups)
+
+    def run(*inputs: Any) -> Any:
+        if is_like_traced(inputs):
+            return compiled(*inputs)
+        reason = "a written input shares memory otherwise than in the first call"
+        if uses_streams(module.graph):
+            raise TorchfuseError(f"{reason} of a function that uses streams; pass a copy")
+        log.info("this call runs through ATen: %s", reason)
+        return module(*inputs)
+
+    return run
+
+
+def _apart(inputs: Sequence[Any], group: list[tuple[int, int]], written: set[int]) -> bool:
+    """Whether no written tensor's range of bytes meets that of another in the group."""
+    any_end = written_end = 0
+    for start, end, k in sorted((*_span(inputs[k]), k) for k, _ in group if inputs[k].numel()):
+        if start < (any_end if k in written else written_end):
+            return False
+        any_end = max(any_end, end)
+        written_end = end if k in written else written_end
+    return True
+
+
+def _span(x: Tensor) -> tuple[int, int]:
+    first = int(x.storage_offset())
+    last = first + sum((n - 1) * stride for n, stride in zip(x.shape, x.stride(), strict=True))
+    return first * x.itemsize, (last + 1) * x.itemsize

@@ -1,0 +1,97 @@
+"""Splits a training graph into forward and backward, and so chooses what is saved between them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from functorch.compile import min_cut_rematerialization_partition
+from torch import fx
+
+from torchfuse import torch_private
+from torchfuse.frontend import streams
+from torchfuse.frontend.aliasing import Aliasing
+from torchfuse.torch_private import pass_of, pin_to_pass
+
+aten = torch.ops.aten
+
+
+def partition(
+    joint: fx.GraphModule,
+    inputs: Any,
+    *,
+    num_fwd_outputs: int,
+    static_lifetime_input_indices: Sequence[int] | None = None,
+    **settings: Any,
+) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """Torch's min-cut, corrected for inputs that the forward pass writes, and for streams."""
+    has_streams = streams.uses_streams(joint.graph)
+    backward_is_serial = has_streams and _separate_passes(joint)
+    placeholders = joint.graph.find_nodes(op="placeholder")
+    updated = _updated_inputs(joint.graph)
+    # A buffer is free to save only while it keeps its value.
+    free = [k for k in static_lifetime_input_indices or () if placeholders[k].name not in updated]
+    # Two equal ops are not one if they run on different streams, or have a wait between them.
+    with torch_private.without_merging_equal_ops() if has_streams else nullcontext():
+        forward, backward = min_cut_rematerialization_partition(
+            joint,
+            inputs,
+            num_fwd_outputs=num_fwd_outputs,
+            static_lifetime_input_indices=free,
+            **settings,
+        )
+    if backward_is_serial:
+        for node in backward.graph.nodes:
+            torch_private.put_on_stream(node, None)
+    if updated:
+        written_back = {node.name for node in Aliasing(backward.graph).written}
+        _save_old_values(forward, num_fwd_outputs, updated - written_back)
+    return forward, backward
+
+
+def _updated_inputs(joint: fx.Graph) -> set[str]:
+    """Written by the graph itself, or by AOTAutograd once the forward graph has run."""
+    owner = Aliasing(joint).owner
+    copies = joint.find_nodes(op="call_function", target=aten.copy_.default)
+    targets = [owner[copy.args[0]] for copy in copies]
+    return {node.name for node in (*targets, *torch_private.inputs_written_afterwards(joint))}
+
+
+def _save_old_values(forward: fx.GraphModule, results: int, updated: set[str]) -> None:
+    """Torch would save the input itself, or a view, and backward would read its new value."""
+    graph = forward.graph
+    owner = Aliasing(graph).owner
+    [output] = graph.find_nodes(op="output")
+    outputs = list(output.args[0])
+    for k, saved in enumerate(outputs[results:], results):
+        if owner[saved].name in updated:
+            first_use = min(saved.users)
+            with graph.inserting_before(first_use):
+                outputs[k] = copy = graph.call_function(aten.clone.default, (saved,))
+            with saved.meta["val"].fake_mode:
+                copy.meta = saved.meta | {"val": saved.meta["val"].clone()}
+            torch_private.put_on_stream(copy, torch_private.stream_of(first_use))
+    output.args = (tuple(outputs),)
+    forward.recompile()
+
+
+def _separate_passes(joint: fx.GraphModule) -> bool:
+    """Keeps syncs and backward work in their own pass. Tells whether backward needs no streams.
+
+    The streams that torch derives for backward do not wait for the incoming gradients, and are
+    named through a table that the next compiled call replaces. One stream is always right.
+    """
+    streams.unwrap_syncs(joint)
+    syncs = [node for node in joint.graph.nodes if streams.is_sync(node)]
+    serial = all(pass_of(node) != "backward" for node in syncs)
+    for node in syncs:
+        if serial and pass_of(node) is None:
+            joint.graph.erase_node(node)
+        else:
+            pin_to_pass(node, pass_of(node) or "backward")
+    for node in joint.graph.nodes:
+        if node.op == "call_function" and pass_of(node) == "backward":
+            pin_to_pass(node, "backward")
+    return serial
