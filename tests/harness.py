@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.utils import _pytree as pytree
 
-import torchfuse  # noqa: F401
 from benchmarks.measure import kernels_and_fallbacks
+from torchfuse import backend, reuse
 
 HAS_GPU = torch.cuda.is_available()
 TOLERANCES = {
@@ -20,6 +20,28 @@ TOLERANCES = {
 #: "gpu" is the real one where there is one, and otherwise sm_90 in the emulator.
 TARGETS = ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)]
 on_each_target = pytest.mark.parametrize("target", TARGETS)
+
+
+@pytest.fixture(params=["direct", "cached"], autouse=True)
+def each_path(request, monkeypatch):
+    """Import it to run a module's tests twice: the second time, with graphs from the cache."""
+    if request.param == "direct":
+        return
+    through_autograd = backend.through_autograd
+
+    def stored_and_loaded(*compilers, **settings):
+        def compile_twice(module, inputs):
+            through_autograd(*compilers, **settings)(module, inputs)
+            return through_autograd(*compilers, **settings)(module, inputs)
+
+        return compile_twice
+
+    monkeypatch.setattr(reuse, "_LEAST_NODES", 0)
+    monkeypatch.setattr(backend, "through_autograd", stored_and_loaded)
+
+
+#: For a test that the cache cannot affect, in a module that imports `each_path`.
+on_one_path = pytest.mark.parametrize("each_path", ["direct"], indirect=True)
 
 
 def device_of(target):
@@ -99,6 +121,11 @@ def check(function, *inputs, target="cpu", kernels=None, aten=(), scale=1, run=N
     assert kernels is None or launched == kernels, f"{launched} kernels ran"
     assert aten is None or set(fallbacks) <= {*aten, "item", "_local_scalar_dense"}, fallbacks
     return run
+
+
+def kernels_in(call):
+    """How many generated kernels `call` runs. It raises if there is none."""
+    return kernels_and_fallbacks(call)[0]
 
 
 def randn(*shape, dtype=torch.float32, grad=False):

@@ -11,7 +11,16 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_same, check, compiled, fresh, on_each_target, randn
+from harness import (
+    assert_same,
+    check,
+    compiled,
+    each_path,  # noqa: F401
+    fresh,
+    on_each_target,
+    on_one_path,
+    randn,
+)
 
 import torchfuse
 from torchfuse.backend import MODES
@@ -58,6 +67,7 @@ def test_a_missing_compiler_says_what_to_do(monkeypatch):
         compiled(torch.sin)(randn(3))
 
 
+@on_one_path
 def test_an_argument_wins_over_the_environment(monkeypatch):
     monkeypatch.setenv("TORCHFUSE_TARGET", "hip:gfx942")
     for options, is_gpu in (({}, True), ({"target": "cpu"}, False)):
@@ -72,6 +82,7 @@ def test_every_mode_is_accepted(mode):
     check(function, randn(9), run=torch.compile(function, backend="torchfuse", mode=mode))
 
 
+@on_one_path
 def test_the_modes_are_torchs():
     assert set(MODES) >= set(torch._inductor.list_mode_options())
 
@@ -89,6 +100,7 @@ def test_symbolic_sizes_and_numbers_add_no_guard(target):
             assert_same(run(x, scale, shift), function(x, scale, shift))
 
 
+@on_one_path
 @on_each_target
 def test_verify_passes_correct_kernels(target):
     def function(x, w, running):
@@ -101,6 +113,7 @@ def test_verify_passes_correct_kernels(target):
         check(function, *inputs, target=target, verify=True, dynamic=dynamic, aten=None, scale=99)
 
 
+@on_one_path
 def test_verify_names_the_first_wrong_kernel_and_the_users_line(monkeypatch):
     monkeypatch.setitem(RULES, "gelu", partial(RULES["gelu"], approximate="tanh"))
 
@@ -132,6 +145,7 @@ def test_threads_share_one_compiled_function(target):
         assert_same(repeats, [function(x)] * 10, scale=4)
 
 
+@on_one_path
 def test_100_000_calls_leak_nothing():
     def resident_pages():
         gc.collect()
@@ -150,6 +164,7 @@ def test_100_000_calls_leak_nothing():
     assert objects_after - objects < 100
 
 
+@on_one_path
 def test_eight_processes_fill_one_cache_and_a_ninth_needs_no_compiler(tmp_path):
     folder = tmp_path / "a cache, größer"
     counted = tmp_path / "c++ counted"
@@ -169,6 +184,7 @@ def test_eight_processes_fill_one_cache_and_a_ninth_needs_no_compiler(tmp_path):
     assert (tmp_path / "runs").exists()
 
 
+@on_one_path
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_verify_allows_for_rounding_and_for_operands_that_give_only_a_shape(dynamic):
     def function(counts, x):

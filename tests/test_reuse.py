@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import check, randn
+from harness import check, compiled, randn
 
 from torchfuse import reuse
 
@@ -44,3 +44,42 @@ def test_other_options_miss_and_a_damaged_entry_is_not_used(traces, tmp_path):
         entry.write_bytes(stored)
     run()
     assert len(traces) == 6
+
+
+def test_a_float_that_is_built_in_never_goes_stale_and_one_that_is_not_is_reused(
+    traces, monkeypatch
+):
+    monkeypatch.setattr(reuse, "_LEAST_NODES", 0)
+    built_in, passed = (lambda x, s: (x * s).clamp(max=s * 2)), (lambda x, s: x * s)
+    for function in (built_in, passed):
+        traces.clear()
+        for first in (0.5, 0.25):
+            again = check(function, randn(9, 9) * 9, first, dynamic=True, aten=None)
+            for later in (2.0, 0.125):
+                check(function, randn(9, 9) * 9, later, run=again, aten=None)
+    assert len(traces) == 1
+
+
+def test_the_default_dtype_is_part_of_the_key(traces, monkeypatch):
+    monkeypatch.setattr(reuse, "_LEAST_NODES", 0)
+    function = lambda counts: counts / 3
+    check(function, torch.arange(9))
+    torch.set_default_dtype(torch.float64)
+    try:
+        check(function, torch.arange(9))
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_a_program_from_the_cache_knows_which_inputs_may_overlap(traces, monkeypatch):
+    monkeypatch.setattr(reuse, "_LEAST_NODES", 0)
+    function = lambda a, b: a.add_(1) * b
+    check(function, randn(30), randn(30))
+    from_cache = check(function, randn(30), randn(30))
+    assert len(traces) == 1
+    ours = randn(40)
+    theirs = ours.clone()
+    assert torch.equal(from_cache(ours[1:31], ours[:30]), function(theirs[1:31], theirs[:30]))
+    for start in (1, 2):
+        got = compiled(function)(ours[start : start + 30], ours[:30])
+        assert torch.equal(got, function(theirs[start : start + 30], theirs[:30]))

@@ -3,7 +3,16 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_same, check, compiled, device_of, on_each_target, randn
+from harness import (
+    assert_same,
+    check,
+    compiled,
+    device_of,
+    each_path,  # noqa: F401
+    kernels_in,
+    on_each_target,
+    randn,
+)
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -133,3 +142,88 @@ def test_a_hook_may_change_the_layout_of_a_saved_tensor(pack):
         loss = compiled(lambda x, y: (x * y).sin().sum())(x, y)
     loss.backward()
     torch.testing.assert_close(x.grad, (x * y).cos() * y)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_backward_can_use_a_tensor_literal(dynamic):
+    function = lambda x: (x * torch.tensor([1.0, 2.0, 3.0])).sin()
+    check(function, *leaves((5, 3)), dynamic=dynamic, aten=None)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_graph_can_be_retained_even_after_one_that_was_not(dynamic):
+    function = lambda x, w: ((x @ w).tanh() @ w).sin().sum()
+    x, w = leaves((4, 8), (8, 8))
+    want = torch.autograd.grad(function(x, w), w)
+    run = compiled(function, dynamic=dynamic)
+    run(x, w).backward()
+    loss = run(x, w)
+    for _ in range(2):
+        assert_same(torch.autograd.grad(loss, w, retain_graph=True), want, scale=4)
+    assert kernels_in(loss.backward)
+
+
+READS_OF_STATE = {
+    "sum": lambda x, state: x * (state + 1),
+    "mask": lambda x, state: (x + state).relu(),
+    "view": lambda x, state: x[:, :4] * (state.t()[1:, :4] + 1).sum(0).exp() + x[:, :4],
+    "slice": lambda x, state: x * (state[2] + 1),
+    "expanded": lambda x, state: (x + state[:1].expand(7, 7)).sin(),
+    "copy": lambda x, state: x @ state.clone(),
+    "checkpoint": lambda x, state: checkpoint(
+        lambda x, old: (x * old).sin(), x, state.clone(), use_reentrant=False
+    ),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("read", READS_OF_STATE.values(), ids=READS_OF_STATE)
+def test_a_gradient_uses_state_from_before_its_update(read, dynamic):
+    def function(x, state):
+        y = read(x, state)
+        state[1:].add_(x.detach().sum(0))
+        state.mul_(2)
+        return y
+
+    check(function, *leaves((7, 7)), randn(7, 14)[:, ::2], dynamic=dynamic, aten=None, scale=4)
+
+
+def test_a_gradient_uses_a_buffer_from_before_each_of_its_updates():
+    class Centred(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mean", randn(33))
+
+        def forward(self, x):
+            y = (x - self.mean).tanh()
+            self.mean.lerp_(x.detach().mean(0), 0.5)
+            return y
+
+    model, [x] = Centred(), leaves((7, 33))
+    twin, run = copy.deepcopy(model), compiled(model)
+    got, want = (torch.autograd.grad(each(each(x)).sum(), x) for each in (run, twin))
+    assert_same((got, model.mean), (want, twin.mean))
+    assert kernels_in(lambda: run(x))
+
+
+def test_a_gradient_uses_an_activation_from_before_its_update():
+    def function(x, hidden):
+        y = x * (hidden + 1)
+        hidden.add_(x)
+        return y
+
+    x, h = leaves((7, 33), (7, 33))
+    run = compiled(function)
+    got, want = (torch.autograd.grad(f(x, h * 2).sum(), (x, h)) for f in (run, function))
+    assert_same(got, want)
+    assert kernels_in(lambda: run(x, h * 2))
+
+
+def test_explain_saves_what_the_backend_saves():
+    def function(x, state):
+        y = x * (state + 1)
+        state.mul_(2)
+        return y
+
+    report = torchfuse.explain(function)(*leaves((7, 33)), randn(33))
+    assert any("aten.clone.default" in kernel.ops for kernel in report.kernels)

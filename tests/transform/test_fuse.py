@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from harness import assert_same, randn
 from torch import fx, nn
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.flop_counter import FlopCounterMode
 
 import torchfuse
 from benchmarks.measure import kernels_and_fallbacks
@@ -185,3 +186,53 @@ def test_what_fuse_cannot_trace_gets_a_clear_error():
         torchfuse.fuse(Counter(4), randn(4))
     with pytest.raises(TorchfuseError, match="depends on data"):
         torchfuse.fuse(lambda x: x[x > 0].sum(), randn(4))
+
+
+def counting_flops(fused, inputs):
+    def run(*inputs):
+        with FlopCounterMode(display=False) as counter:
+            result = fused(*inputs)
+        assert counter.get_total_flops()
+        return result
+
+    return run
+
+
+CONVERTERS = {
+    "jit.trace": lambda fused, inputs: torch.jit.trace(fused, inputs, check_trace=False),
+    "make_fx": lambda fused, inputs: make_fx(fused)(*inputs),
+    "make_fx before dispatch": lambda fused, inputs: make_fx(fused, pre_dispatch=True)(*inputs),
+    "symbolic_trace": lambda fused, inputs: fx.symbolic_trace(nn.Sequential(fused)),
+    "export": lambda fused, inputs: torch.export.export(nn.Sequential(fused), inputs).module(),
+    "strict export": lambda fused, inputs: torch.export.export(fused, inputs, strict=True).module(),
+    "compile": lambda fused, inputs: torch.compile(fused, backend="torchfuse", fullgraph=True),
+    "dispatch mode": counting_flops,
+    "vmap": lambda fused, inputs: lambda x: torch.vmap(fused)(x[None])[0],
+}
+
+
+@pytest.mark.parametrize("convert", CONVERTERS.values(), ids=CONVERTERS)
+@torch.no_grad()
+def test_a_tracer_gets_the_ops_and_not_the_kernels(convert):
+    model = nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16), nn.GELU()).eval()
+    example, x = randn(8, 16), randn(8, 16)
+    fused = torchfuse.fuse(model, (example,))
+    assert_same(convert(fused, (example,))(x), model(x))
+    assert kernels_and_fallbacks(lambda: fused(x))[0]
+
+
+def test_tensors_that_are_not_plain_memory():
+    x = randn(4, 6)
+    function = lambda x: x.cos() + 1
+    fused = torchfuse.fuse(function, (x,))
+    [kernel] = partitions(fused)
+    for lazy in (torch._neg_view(x), torch._efficientzerotensor(x.shape)):
+        assert_same((fused(lazy), kernel(lazy)), [function(lazy)] * 2)
+    assert_same(torch.func.grad(lambda x: fused(x).sum())(x), -x.sin())
+    export = lambda x: torch.export.export(fused, (x,))  # It interprets a graph node by node.
+    for refused in (export, make_fx(kernel), lambda x: torch.vmap(kernel)(x[None])):
+        with pytest.raises(TorchfuseError):
+            refused(x)
+    x.untyped_storage().resize_(0)
+    with pytest.raises(TorchfuseError, match="was freed"):
+        fused(x)
