@@ -23,7 +23,7 @@ def double(**options):
 
 
 def python(*arguments, status=0, **variables):
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), **variables}
+    environment = {**os.environ, **variables}
     settings = {"cwd": ROOT, "env": environment, "capture_output": True, "text": True}
     done = subprocess.run([sys.executable, *arguments], check=False, **settings)
     assert done.returncode == status, done.stdout + done.stderr
@@ -79,7 +79,7 @@ print(torchfuse.options.Options.resolve({}).target)
 
 
 def test_only_cuda_targets_are_launched_and_a_module_can_be_the_program(program):
-    path = os.pathsep.join([str(ROOT), str(program(TARGETS).parent)])
+    path = os.pathsep.join([str(program(TARGETS).parent), *sys.path])
     output, launches = under_tool("-m", "program", PYTHONPATH=path, TORCHFUSE_TARGET="cuda:sm_80")
     assert launches == 2
     assert "cuda:sm_80" in output
@@ -108,7 +108,7 @@ print(torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"])
 
 def test_a_graph_that_was_cached_for_the_emulator_is_still_launched(program, tmp_path):
     path, folder = program(CACHED_GRAPH), {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "graphs")}
-    assert python(path, TORCHFUSE_EMULATE="1", **folder).stdout == "0\n"
+    assert python(path, TORCHFUSE_EMULATE="1", PYTHONPATH=str(ROOT), **folder).stdout == "0\n"
     assert under_tool(path, **folder) == ("1\n", 1)
 
 

@@ -15,6 +15,13 @@ template <class T> constexpr T highest = T(~lowest<T>);
 
 template <class T> T high_product(T a, T b) { return T(__int128(a) * __int128(b) >> width<T>); }
 
+// The sum of the products of the As in `a` and as many of the lowest Bs in `b`.
+template <class A, class B> u32 dot(u32 a, u32 b) {
+  u32 sum = 0;
+  for (u32 k = 0; k < 32 / width<A>; ++k) sum += A(a >> k * width<A>) * B(b >> k * width<B>);
+  return sum;
+}
+
 // A zero divisor gives an unspecified value and no trap.
 template <class T> T quotient(T a, T b) {
   return b == 0 ? T(-1) : is_signed<T> && b == T(-1) ? T(-a) : T(a / b);
