@@ -185,3 +185,34 @@ def test_a_higher_order_op_may_write_its_operand_and_return_it():
     run = program_of(module, Options()).load()
     assert_same(run([x.clone()]), ((x + 1).sin() + x * 2, (x + 1).cos() + x * 2))
     assert kernels_in(lambda: run([x])) == 2
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_an_event_follows_the_work_before_it_and_holds_back_the_work_after(
+    grad, timeline, monkeypatch
+):
+    class Event:
+        def __init__(self, index):
+            pass
+
+        def record(self, stream):
+            timeline.append("record")
+
+        def wait(self, stream):
+            timeline.append("wait")
+
+    def function(side, x):
+        y = x.sin()
+        torch.ops.streams.record_event(5, 1)
+        with side:
+            torch.ops.streams.wait_event(5, 0)
+            return y.exp()
+
+    monkeypatch.setattr("torch._dynamo.variables.streams._get_event_by_index", Event)
+    x = randn(300, grad=grad)
+    got = compiled(function)(torch.Stream("cpu"), x)
+    assert_same(got, x.sin().exp())
+    assert timeline == ["sin", "record", "wait", "enter", "exp", "leave"]
+    if grad:
+        assert_same(*(torch.autograd.grad(y.sum(), x) for y in (got, x.sin().exp())))
+        assert len(timeline) == 7
