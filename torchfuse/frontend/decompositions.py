@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchfuse.frontend.sizes import is_strided
+from torchfuse.frontend.validity import may_decompose
 from torchfuse.ir.dtypes import HALVES, NAMES, math_dtype
 from torchfuse.torch_private import OpOverload, get_decompositions, written_arguments
 
@@ -24,7 +26,8 @@ BY_TORCH = """
     detach
     nll_loss_forward nll_loss2d_forward binary_cross_entropy_with_logits smooth_l1_loss
     smooth_l1_loss_backward huber_loss huber_loss_backward soft_margin_loss glu glu_backward
-    logit_backward pixel_shuffle pixel_unshuffle channel_shuffle rot90 _weight_norm_interface
+    logit_backward pixel_shuffle pixel_unshuffle channel_shuffle rot90
+    cudnn_batch_norm_backward miopen_batch_norm_backward
 """.split()
 _NORMS = (
     aten.native_layer_norm.default,
@@ -82,10 +85,31 @@ def _norm_in_float32(op: OpOverload, x: Tensor, *args: Any) -> Any:
     return y.to(x.dtype), *statistics
 
 
-def _where_fusible(decomposition: Callable[..., Any]) -> Callable[..., Any]:
+def _other_dimensions_sum(x: Tensor, dim: int) -> Tensor:
+    others = [each for each in range(x.dim()) if each != dim]
+    return x.sum(others, keepdim=True) if others else x
+
+
+def _weight_norm(v: Tensor, gain: Tensor, dim: int = 0) -> tuple[Tensor, Tensor]:
+    """Torch's own keeps a float16 norm, and is wrong for a vector."""
+    wide = v.to(math_dtype(v.dtype))
+    norms = _other_dimensions_sum(wide * wide, dim).sqrt()
+    return (wide * (gain / norms)).to(v.dtype), norms
+
+
+def _weight_norm_backward(
+    grad: Tensor, v: Tensor, gain: Tensor, norms: Tensor, dim: int
+) -> tuple[Tensor, Tensor]:
+    grad, direction = grad.to(norms.dtype), v / norms
+    along = _other_dimensions_sum(grad * direction, dim)
+    return ((grad - direction * along) * (gain / norms)).to(v.dtype), along.to(gain.dtype)
+
+
+def _where_fusible(op: OpOverload, decomposition: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(decomposition)
     def decompose(x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if x.dtype in NAMES and x.device.type in ("cpu", "cuda") and x.layout == torch.strided:
+        fusible = x.dtype in NAMES and x.device.type in ("cpu", "cuda") and is_strided(x)
+        if fusible and may_decompose(op, (x, *args), kwargs):
             return decomposition(x, *args, **kwargs)
         return NotImplemented
 
@@ -99,10 +123,12 @@ def decompositions() -> dict[OpOverload, Callable[..., Any]]:
         aten._log_softmax_backward_data.default: _log_softmax_backward,
         aten.nll_loss_backward.default: _nll_loss_backward,
         aten.nll_loss2d_backward.default: _nll_loss_backward,
+        aten._weight_norm_interface.default: _weight_norm,
+        aten._weight_norm_interface_backward.default: _weight_norm_backward,
     }
     table |= {op: partial(_norm_in_float32, op) for op in _NORMS}
     return {
-        op: _where_fusible(decomposition)
+        op: _where_fusible(op, decomposition)
         for op, decomposition in table.items()
         if isinstance(op, OpOverload) and not any(written_arguments(op))
     }

@@ -16,6 +16,7 @@ from torchfuse.frontend.builder import Builder, whole
 from torchfuse.frontend.lazy import Lazy
 from torchfuse.frontend.rules import RULES, Rule, Site, Unsupported
 from torchfuse.frontend.sizes import SYMBOLIC, Sizes, is_strided
+from torchfuse.frontend.validity import Validity
 from torchfuse.ir.dtypes import NAMES
 from torchfuse.ir.graph import Buffer, Call, Computed, Graph, View
 from torchfuse.ir.layout import contiguous_strides, coordinates, is_dense, is_injective, offset_at
@@ -42,6 +43,7 @@ def lower(module: fx.GraphModule, devices: Collection[torch.device]) -> Graph:
     for node in module.graph.nodes:
         lowering.visit(node)
     lowering.builder.remove_dead_values()
+    lowering.graph.nodes[:0] = lowering.validity.assertions()
     faults = list(lowering.graph.faults())
     assert not faults, faults
     return lowering.graph
@@ -65,6 +67,7 @@ class _Lowering:
         self.devices = devices
         self.builder = Builder(graph)
         self.sizes = Sizes(graph)
+        self.validity = Validity()
         self.aliasing = aliasing.Aliasing(graph.module.graph)
         # These ops can tell where in its storage a tensor starts.
         self.storage_shows = any("as_strided" in str(n.target) for n in graph.module.graph.nodes)
@@ -118,7 +121,7 @@ class _Lowering:
             raise Unsupported(
                 "it has a tuned library kernel" if is_library else "there is no rule for it"
             )
-        views = self._apply(node, rule, node.args, _as_list(result))
+        views = self._apply(node, name, rule, node.args, _as_list(result))
         return views if isinstance(result, (list, tuple)) else views[0]
 
     def _fault_of(self, tensor: Any) -> str | None:
@@ -201,7 +204,9 @@ class _Lowering:
             )
         return whole(self.graph.values[name])
 
-    def _apply(self, node: fx.Node, rule: Rule, args: Any, results: list[Any]) -> list[View | None]:
+    def _apply(
+        self, node: fx.Node, name: str, rule: Rule, args: Any, results: list[Any]
+    ) -> list[View | None]:
         wanted = [result for result in results if result is not None]
         for result in wanted:
             self._require(result)
@@ -211,6 +216,7 @@ class _Lowering:
             raise Unsupported("its result is pinned, or is nothing")
         first, device = wanted[0], wanted[0].device
         operands, named = fx.map_arg((args, node.kwargs), partial(self._operand, device))
+        assumed = self.validity.require(node, name, _traced(args), first)
 
         def keep(x: Lazy) -> Lazy:
             value = self.builder.compute(node, x, contiguous_strides(x.shape), device)
@@ -220,6 +226,7 @@ class _Lowering:
         if any(0 not in self.sizes.layout(result)[0] for result in wanted):
             site = Site(self.sizes.layout(first)[0], first.dtype, device, _traced(args), keep)
             formulas = _as_list(rule(site, *operands, **named))
+        self.validity.assumed.update(assumed)
         return [
             None if result is None else self._result(node, formula, result)
             for formula, result in zip(formulas, results, strict=True)
@@ -275,7 +282,9 @@ class _Lowering:
         for k, result in enumerate(results):
             args = tuple(arg[k] if isinstance(arg, (list, tuple)) else arg for arg in node.args)
             # A norm's third argument is its dtype here, which the result shows anyway.
-            views += self._apply(node, rule, args[:2] if name.endswith("norm") else args, [result])
+            views += self._apply(
+                node, name, rule, args[:2] if name.endswith("norm") else args, [result]
+            )
         return views
 
     def _copy_in_place(self, node: fx.Node) -> View:

@@ -18,6 +18,7 @@ from torchfuse.frontend.lazy import (
     replaced,
     where,
 )
+from torchfuse.frontend.pointwise import masked_fill
 from torchfuse.frontend.rules import Site, Unsupported, dimensions, rule
 from torchfuse.ir.index import Expr, Index, at_most, clamp, product
 from torchfuse.ir.layout import Shape, coordinates
@@ -45,6 +46,8 @@ def _diagonal(shape: Shape, offset: Index, side: int) -> Lazy:
 
 @rule("arange")
 def arange(site: Site, *args: Any, **_: Any) -> Lazy:
+    if site.dtype == torch.bool:
+        raise Unsupported("eager does not count in bool")
     start, step = args[0] if len(args) > 1 else 0, args[2] if len(args) > 2 else 1
     if isinstance(start, (int, Expr)) and isinstance(step, (int, Expr)):
         return positions(site.shape, lambda i: i[0] * step + start)
@@ -226,4 +229,4 @@ def fill_where(site: Site, x: Lazy, indices: Any, value: Lazy, accumulate: bool 
     mask, *others = indices
     if others or accumulate or mask is None or mask.dtype != torch.bool or value.rank:
         raise Unsupported("it scatters")
-    return where(mask.view(x.shape, lambda i: i[: mask.rank]), value.to(x.dtype), x)
+    return masked_fill(site, x, mask.view(x.shape, lambda i: i[: mask.rank]), value)

@@ -11,7 +11,7 @@ import torch
 
 from torchfuse.frontend.lazy import Lazy, Operand, call, lift, where
 from torchfuse.frontend.rules import AnyRule, Site, Unsupported, known, rule
-from torchfuse.ir.dtypes import HALVES, math_dtype
+from torchfuse.ir.dtypes import HALVES, holds, math_dtype
 from torchfuse.ir.index import Expr
 
 INF, NAN = math.inf, math.nan
@@ -190,4 +190,8 @@ def choose(site: Site, condition: Lazy, a: Operand, b: Operand) -> Lazy:
     return where(condition.to(torch.bool), lift(a, site.dtype), lift(b, site.dtype))
 
 
-rule("masked_fill")(lambda site, x, mask, value: choose(site, mask, value, x))
+@rule("masked_fill")
+def masked_fill(site: Site, x: Lazy, mask: Lazy, value: Operand) -> Lazy:
+    if isinstance(site.traced[2], torch.Tensor) and not holds(x.dtype, site.traced[2].dtype):
+        raise Unsupported("its value is a tensor of a wider dtype, which eager checks for overflow")
+    return choose(site, mask, value, x)

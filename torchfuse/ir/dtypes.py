@@ -45,6 +45,19 @@ def convert(value: Number, dtype: torch.dtype) -> Number:
         return float(np.float16(single) if dtype == torch.float16 else single)
 
 
+def holds(outer: torch.dtype, inner: torch.dtype) -> bool:
+    """Whether no value of `inner` overflows `outer`."""
+    if torch.bool in (outer, inner):
+        return True
+    a, b = (
+        (torch.finfo if each.is_floating_point else torch.iinfo)(each) for each in (outer, inner)
+    )
+    return (
+        bool(a.min <= b.min and b.max <= a.max)
+        and outer.is_floating_point >= inner.is_floating_point
+    )
+
+
 def extreme(dtype: torch.dtype, highest: bool) -> Number:
     if dtype == torch.bool:
         return highest

@@ -1,0 +1,241 @@
+"""How the shapes of an op's arguments must relate. Eager checks this; tracing often does not.
+
+The operands of an op that is not listed here must broadcast to its result. So a rule never meets
+shapes that would take it out of bounds.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from torchfuse.frontend.sizes import expression_of
+from torchfuse.torch_private import traced_value
+
+#: Each is a bool, or a SymBool where sizes are dynamic.
+Conditions = Iterator[Any]
+Contract = TypeVar("Contract", bound=Callable[..., Conditions])
+
+#: By the name of an op. Each takes the op's traced positional arguments.
+_CONTRACTS: dict[str, Callable[..., Conditions]] = {}
+#: The `end` of a slice that has none.
+_NO_END = 1 << 62
+
+
+def conditions(name: str, args: Sequence[Any], result: Tensor | None = None) -> Conditions:
+    """Making them adds no guard. Without a `result`, only a listed op has any."""
+    if name in _CONTRACTS:
+        return _CONTRACTS[name](*args)
+    tensors = [arg for arg in args if isinstance(arg, Tensor)]
+    return _broadcast(result.shape, *tensors) if result is not None and tensors[1:] else iter(())
+
+
+def _contract(names: str) -> Callable[[Contract], Contract]:
+    def register(function: Contract) -> Contract:
+        _CONTRACTS.update(dict.fromkeys(names.split(), function))
+        return function
+
+    return register
+
+
+def _is_plainly(a: Any, b: Any) -> bool:
+    both_fixed = isinstance(a, int) and isinstance(b, int)
+    return bool(a == b if both_fixed else expression_of(a) == expression_of(b))
+
+
+def _equal(a: Sequence[Any], b: Sequence[Any]) -> Conditions:
+    yield len(a) == len(b)
+    yield from (m == n for m, n in zip(a, b, strict=False) if not _is_plainly(m, n))
+
+
+def _shaped(shape: Sequence[Any], *tensors: Tensor | None) -> Conditions:
+    for tensor in tensors:
+        if tensor is not None:
+            yield from _equal(tensor.shape, shape)
+
+
+def _broadcast(shape: Sequence[Any], *tensors: Tensor | None) -> Conditions:
+    for tensor in tensors:
+        if tensor is not None:
+            yield tensor.dim() <= len(shape)
+            for size, wanted in zip(reversed(tensor.shape), reversed(shape), strict=False):
+                if not _is_plainly(size, 1):
+                    yield from _equal([size], [wanted])
+
+
+def _replaced(shape: Sequence[Any], dim: int, *sizes: Any) -> list[Any]:
+    dim %= len(shape)
+    return [*shape[:dim], *sizes, *shape[dim + 1 :]]
+
+
+# Tracing checks these shapes, and kernels check each index.
+_contract("embedding index_select index _unsafe_index cat stack")(lambda *_: iter(()))
+_contract("dot _softmax_backward_data _log_softmax_backward_data log_sigmoid_backward")(
+    lambda a, b, *_: _shaped(a.shape, b)
+)
+_contract("binary_cross_entropy_with_logits soft_margin_loss")(
+    lambda x, *rest: _broadcast(x.shape, *(each for each in rest if isinstance(each, Tensor)))
+)
+
+
+@_contract("mse_loss")
+def _broadcast_together(a: Tensor, b: Tensor, *_: Any) -> Conditions:
+    for m, n in zip(reversed(a.shape), reversed(b.shape), strict=False):
+        if not (_is_plainly(m, 1) or _is_plainly(n, 1)):
+            yield from _equal([m], [n])
+
+
+@_contract("glu_backward")
+def _halved(grad: Tensor, x: Tensor, dim: int) -> Conditions:
+    yield -x.dim() <= dim < x.dim() and grad.dtype == x.dtype and x.is_floating_point()
+    yield from _shaped(_replaced(x.shape, dim, x.shape[dim] // 2), grad)
+
+
+@_contract("gather")
+def _gather(x: Tensor, dim: int, index: Tensor, *_: Any) -> Conditions:
+    yield max(x.dim(), 1) == max(index.dim(), 1)
+    if x.dim() > 1:
+        others = zip(_replaced(index.shape, dim), _replaced(x.shape, dim), strict=True)
+        yield from (m <= n for m, n in others if not _is_plainly(m, n))
+
+
+@_contract("index_put")
+def _masked(x: Tensor, indices: Sequence[Tensor | None], *_: Any) -> Conditions:
+    if indices and indices[0] is not None and indices[0].dtype == torch.bool:
+        yield from _shaped(x.shape[: indices[0].dim()], indices[0])
+    else:  # No rule is asked for an empty result, so none could leave this scatter to ATen.
+        yield not any(_is_plainly(size, 0) for size in x.shape)
+
+
+@_contract("select_backward")
+def _fills_a_selection(new: Tensor, shape: Sequence[Any], dim: int, index: Any) -> Conditions:
+    yield -len(shape) <= dim < len(shape)
+    yield from (-shape[dim] <= index, index < shape[dim])
+    yield from _shaped(_replaced(shape, dim), new)
+
+
+@_contract("slice_backward")
+def _fills_a_slice(
+    new: Tensor,
+    shape: Sequence[Any],
+    dim: int = 0,
+    start: Any = None,
+    end: Any = None,
+    step: Any = 1,
+) -> Conditions:
+    yield -len(shape) <= dim < len(shape)
+    yield step > 0
+    size, ends = shape[dim], []
+    is_open = end is None or (isinstance(end, int) and end >= _NO_END)
+    for position in (0 if start is None else start, size if is_open else end):
+        from_end = traced_value(position) < 0
+        yield position < 0 if from_end else position >= 0
+        ends.append(
+            torch.sym_max(position + size, 0) if from_end else torch.sym_min(position, size)
+        )
+    length = (torch.sym_max(ends[1] - ends[0], 0) + step - 1) // step
+    yield from _shaped(_replaced(shape, dim, length), new)
+
+
+_contract("select_scatter")(lambda x, new, *place: _fills_a_selection(new, x.shape, *place))
+_contract("slice_scatter")(lambda x, new, *place: _fills_a_slice(new, x.shape, *place))
+
+
+@_contract("nll_loss_forward nll_loss2d_forward")
+def _classified(x: Tensor, target: Tensor, weight: Tensor | None, *_: Any) -> Conditions:
+    yield x.dim() > 0
+    classes = min(1, x.dim() - 1)
+    yield from _shaped([x.shape[classes]], weight)
+    yield from _broadcast([1], target) if x.dim() == 1 else _shaped(_replaced(x.shape, 1), target)
+
+
+@_contract("nll_loss_backward nll_loss2d_backward")
+def _classified_backward(
+    grad: Tensor, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, *rest: Any
+) -> Conditions:
+    yield from _classified(x, target, weight)
+    yield from _broadcast([1], rest[-1])
+    is_reduced = reduction != 0 or x.dim() == 1
+    yield from _broadcast([1], grad) if is_reduced else _shaped(target.shape, grad)
+
+
+def _normalised(x: Tensor, shape: Sequence[Any], *parameters: Tensor | None) -> Conditions:
+    yield from _equal(x.shape[x.dim() - len(shape) :], shape)
+    yield from _shaped(shape, *parameters)
+
+
+def _per_row(x: Tensor, shape: Sequence[Any], *statistics: Tensor) -> Conditions:
+    return _shaped([*x.shape[: x.dim() - len(shape)], *[1] * len(shape)], *statistics)
+
+
+_contract("native_layer_norm _fused_rms_norm")(lambda *args: _normalised(*args[:-1]))
+
+
+@_contract("native_layer_norm_backward")
+def _layer_norm_backward(grad: Tensor, x: Tensor, shape: Any, *rest: Any) -> Conditions:
+    mean, scale, weight, bias, _ = rest
+    yield from _shaped(x.shape, grad)
+    yield from _normalised(x, shape, weight, bias)
+    yield from _per_row(x, shape, mean, scale)
+
+
+_contract("_fused_rms_norm_backward")(
+    lambda grad, x, shape, scale, weight, wanted: _layer_norm_backward(
+        grad, x, shape, None, scale, weight, None, wanted
+    )
+)
+
+
+@_contract("native_group_norm")
+def _grouped(x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any) -> Conditions:
+    batch, channels, area, groups, _ = rest
+    yield from _equal([*x.shape[:2], math.prod(x.shape[2:])], [batch, channels, area])
+    yield groups > 0
+    yield channels % groups == 0
+    yield from _shaped([channels], weight, bias)
+
+
+@_contract("native_group_norm_backward")
+def _grouped_backward(
+    grad: Tensor, x: Tensor, mean: Tensor, scale: Tensor, weight: Tensor | None, *rest: Any
+) -> Conditions:
+    batch, _, _, groups, _ = rest
+    yield from _shaped(x.shape, grad)
+    yield from _grouped(x, weight, None, *rest)
+    yield from _shaped([batch, groups], mean, scale)
+
+
+@_contract(
+    "_native_batch_norm_legit _native_batch_norm_legit_functional"
+    " _native_batch_norm_legit_no_training"
+)
+def _per_channel(x: Tensor, *rest: Any) -> Conditions:
+    yield x.dim() > 1
+    yield from _shaped([x.shape[1]], *(each for each in rest if isinstance(each, Tensor)))
+
+
+@_contract("native_batch_norm_backward")
+def _batch_norm_backward(grad: Tensor, x: Tensor, weight: Tensor | None, *rest: Any) -> Conditions:
+    running_mean, running_variance, mean, scale, training, *_ = rest
+    statistics = (mean, scale) if training else (running_mean, running_variance)
+    yield all(each is not None for each in statistics)
+    yield from _shaped(x.shape, grad)
+    yield from _per_channel(x, weight, *statistics)
+
+
+@_contract("_weight_norm_interface")
+def _weight_norm(v: Tensor, gain: Tensor, dim: int = 0) -> Conditions:
+    yield v.dim() > 0 and dim in (0, v.dim() - 1)
+    yield from _shaped(_replaced([1] * v.dim(), dim, v.shape[dim]), gain)
+
+
+@_contract("_weight_norm_interface_backward")
+def _weight_norm_backward(grad: Tensor, v: Tensor, gain: Tensor, *rest: Any) -> Conditions:
+    norms, dim = rest
+    yield from _weight_norm(v, gain, dim)
+    yield from _shaped(v.shape, grad)
+    yield from _shaped(gain.shape, norms)
