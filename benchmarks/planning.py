@@ -12,6 +12,7 @@ from benchmarks import results
 from torchfuse.frontend.lower import lower
 from torchfuse.fusion.planner import plan
 from torchfuse.options import Options
+from torchfuse.targets import parse_target
 
 
 def deep(x: Tensor, ops: int) -> list[Tensor]:
@@ -27,7 +28,8 @@ def wide(x: Tensor, ops: int) -> list[Tensor]:
 def seconds_to_plan(program: Callable[[Tensor, int], list[Tensor]], ops: int) -> tuple[float, int]:
     module = make_fx(lambda x: program(x, ops), tracing_mode="fake")(torch.ones(64, 96))
     start = time.perf_counter()
-    fused = plan(lower(module, [torch.device("cpu")]), Options())
+    targets = {torch.device("cpu"): parse_target("cpu")}
+    fused = plan(lower(module, targets), Options(), targets)
     return time.perf_counter() - start, len(fused.partitions)
 
 

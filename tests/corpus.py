@@ -99,9 +99,9 @@ CORPUS = {
     ),
     "loop at an odd offset": Entry(lambda x: x[1:] - x[:-1], normal((513,)), ("load<4, false>",)),
     "scalar": Entry(lambda x: x + 1, normal(()), vectors=False),
-    "tiles in": Entry(lambda x, y: x + y.t(), normal((70, 44), (44, 70)), ("stage_in",)),
+    "tiles in": Entry(lambda x, y: x + y.t(), normal((70, 44), (44, 70)), ("tile_in",)),
     "tiles out": Entry(
-        lambda x: (x + 1, x.mT.contiguous()), normal((2, 72, 72), dtype=HALF), ("stage_",)
+        lambda x: (x + 1, x.mT.contiguous()), normal((2, 72, 72), dtype=HALF), ("tile_",)
     ),
     "lookup": Entry(
         lambda i, table: table[i] * 2,
@@ -112,7 +112,7 @@ CORPUS = {
         lambda x, y: torch.cat([x, y], 1).sin(), normal((6, 8), (6, 12)), ("_section1",)
     ),
     "batch": Entry(update_all, normal((8, 8), (5,), (8, 8), (1024,), (5,)), ("block - first",)),
-    "short rows": Entry(softmax, with_nan_and_ties(70, 24), ("warp_reduce<Max<f32>, 8>",)),
+    "short rows": Entry(softmax, with_nan_and_ties(70, 24), ("warp_reduce<8>",)),
     "odd rows": Entry(softmax, normal((9, 197), dtype=HALF), ("load<1, true>",), vectors=False),
     "rows in registers": Entry(
         lambda x, w: F.layer_norm(x, w.shape, w), normal((3, 4096), (4096,)), ("block_reduce",)
@@ -120,32 +120,30 @@ CORPUS = {
     "rows that fill the registers": Entry(
         softmax, normal((2, 32768), dtype=BF16), ("__launch_bounds__(512, 1)",)
     ),
-    "online softmax": Entry(softmax, with_nan_and_ties(70, 33000), ("Softmax<f32>", "start +=")),
+    "online softmax": Entry(softmax, with_nan_and_ties(70, 33000), ("f32 softmax1", "start +=")),
     "split softmax": Entry(
-        softmax, with_nan_and_ties(4, 50257), ("Softmax<f32>",), 3, vectors=False
+        softmax, with_nan_and_ties(4, 50257), ("f32 softmax1",), 3, vectors=False
     ),
     "split variance": Entry(
-        lambda x: (x + 100).var(), normal((70000,), dtype=F64), ("Variance<f64>",), 2
+        lambda x: (x + 100).var(), normal((70000,), dtype=F64), ("f64 variance2",), 2
     ),
-    "split argmax": Entry(lambda x: x.max(1), with_nan_and_ties(4, 40000), ("ArgMax<f32>",), 2),
+    "split argmax": Entry(lambda x: x.max(1), with_nan_and_ties(4, 40000), ("f32 argmax0",), 2),
     "split argmin": Entry(
-        lambda x: x.argmin(), whole(70000, dtype=torch.int32), ("ArgMin<i32>",), 2
+        lambda x: x.argmin(), whole(70000, dtype=torch.int32), ("i32 argmin0",), 2
     ),
     "split sum": Entry(F.mse_loss, normal((300, 1000), (300, 1000)), ("work_f32",), 2),
     "rows over two axes": Entry(
         batch_norm, lambda: [randn(4, 6, 8, 8), randn(6), torch.ones(6)], ("inout0",)
     ),
-    "rows in place": Entry(
-        running_total, normal((5, 600), (5,)), ("__syncthreads();  // The whole",)
-    ),
-    "one thread a column": Entry(lambda x: x.sum(0), normal((3, 2000)), ("% 256",)),
+    "rows in place": Entry(running_total, normal((5, 600), (5,)), ("__syncthreads();",)),
+    "one thread a column": Entry(lambda x: x.sum(0), normal((3, 2000)), ("block * 256 + thread",)),
     "columns": Entry(lambda x: x.softmax(1), normal((3, 96, 52)), ("discrete_reduce",)),
     "few columns": Entry(
         lambda x: x.amax(0), normal((900, 3)), ("discrete_reduce",), vectors=False
     ),
     "split columns": Entry(lambda x: x.sum(0), normal((3000, 136), dtype=BF16), ("work_f32",), 2),
     "split column norm": Entry(
-        batch_norm, lambda: [randn(5000, 32), randn(32), torch.ones(32)], ("Variance<f32>",), 4
+        batch_norm, lambda: [randn(5000, 32), randn(32), torch.ones(32)], ("f32 variance2",), 4
     ),
     "mixed": Entry(layer_norm_backward, normal((70, 768), (70, 768), (768,)), ("column_sum",), 2),
     "mixed short rows": Entry(

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from torchfuse.codegen.schedule import Schedule
+from torchfuse.codegen.unit import Code
 from torchfuse.errors import TorchfuseError
 from torchfuse.frontend.lower import lower
 from torchfuse.fusion.plan import FusionPlan, Partition
@@ -18,7 +18,7 @@ from torchfuse.kernel.buffers import donations, written_in_place
 from torchfuse.kernel.build import Kernel, build_kernel
 from torchfuse.options import Options
 from torchfuse.runtime.cache import KernelCache
-from torchfuse.runtime.launcher import Toolchain, schedule_for
+from torchfuse.runtime.launcher import Toolchain, code_for
 from torchfuse.runtime.program import KernelCall, Program, write_program
 from torchfuse.runtime.unfused import Unfused
 from torchfuse.runtime.verify import Verifier
@@ -34,7 +34,7 @@ class Translation:
     plan: FusionPlan
     calls: dict[Partition, KernelCall]
     #: Repeated layers share a kernel, and so a schedule.
-    schedules: dict[Kernel, Schedule]
+    schedules: dict[Kernel, Code]
     #: Results that are written over other values.
     reused: dict[str, str]
     targets: dict[torch.device, Target]
@@ -44,7 +44,7 @@ def translate(module: fx.GraphModule, options: Options, donate: bool = True) -> 
     targets = _targets(module, options)
     graph = lower(module, targets)
     log.debug("IR:\n%s", graph)
-    fused = plan(graph, options)
+    fused = plan(graph, options, targets)
     log.debug("plan:\n%s", fused)
     reused = written_in_place(graph) | (donations(fused) if donate else {})
     built = {
@@ -52,7 +52,7 @@ def translate(module: fx.GraphModule, options: Options, donate: bool = True) -> 
         for partition in fused.partitions
     }
     distinct = dict.fromkeys(kernel for kernel, _ in built.values())
-    schedules = {kernel: schedule_for(kernel, targets[kernel.device]) for kernel in distinct}
+    schedules = {kernel: code_for(kernel, targets[kernel.device]) for kernel in distinct}
     for kernel, schedule in schedules.items():
         log.debug("sections:\n%s\nsource:\n%s", kernel, schedule.text)
     references = subgraphs(fused) if options.verify else {}

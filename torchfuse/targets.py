@@ -10,10 +10,32 @@ from torchfuse.errors import TorchfuseError
 
 
 @dataclass(frozen=True)
+class Costs:
+    """What the planner weighs, in bytes of memory traffic that would take as long."""
+
+    #: One more kernel: a launch and an allocation.
+    launch_bytes: int
+    #: One instruction, for one element.
+    instruction_bytes: float
+    #: Instructions for each point that hide behind a kernel's loads and stores.
+    free_instructions: int
+    #: A value that is the same along the fastest axis is computed once for this many points.
+    hoisted_run: int
+
+
+_CPU_COSTS = Costs(64 * 1024, instruction_bytes=0.5, free_instructions=12, hoisted_run=16)
+# From an H100's data sheet, and not measured: 3.35 TB and 33 T lane instructions a second, and so
+# 80 instructions in the time of a float's load and store, of which indices take about half.
+# A launch is taken as a microsecond, and a thread shares work only within its pack.
+_GPU_COSTS = Costs(3 << 20, instruction_bytes=0.1, free_instructions=40, hoisted_run=4)
+
+
+@dataclass(frozen=True)
 class CpuTarget:
     instruction_set: str
     vector_bytes: int
     flags: tuple[str, ...]
+    costs: Costs = _CPU_COSTS
 
     def __str__(self) -> str:
         return "cpu"
@@ -29,6 +51,7 @@ class GpuTarget:
     block_registers: int = 65536
     #: What a block may declare statically.
     shared_bytes: int = 48 * 1024
+    costs: Costs = _GPU_COSTS
 
     def __str__(self) -> str:
         return f"{self.dialect}:{self.arch}"

@@ -4,18 +4,22 @@ import math
 import re
 import struct
 from contextlib import nullcontext
-from importlib.resources import files
 
 import pytest
 import torch
 
+from torchfuse.codegen.expressions import Dialect
+from torchfuse.codegen.printer import combiner
+from torchfuse.codegen.spelling import literal, state_type
+from torchfuse.codegen.unit import prelude
 from torchfuse.errors import CompilerError
+from torchfuse.ir.reducers import identity_of
+from torchfuse.ir.scalar import Reduction, const
 from torchfuse.runtime import emulator
 from torchfuse.runtime.cache import KernelCache
 from torchfuse.runtime.rtc import compile_gpu
 from torchfuse.targets import GPU_TARGETS
 
-HEADERS = ["gpu/dialect.h", "scalar.h", "gpu/math.h", "gpu/memory.h", "gpu/reduce.h"]
 DTYPES = {
     "bool": torch.bool, "i8": torch.int8, "u8": torch.uint8, "i16": torch.int16,
     "i32": torch.int32, "i64": torch.int64, "f16": torch.float16, "bf16": torch.bfloat16,
@@ -28,8 +32,8 @@ BAD_INDEX, ZERO_DIVISOR = 1, 2
 
 
 def unit(kernels, warp):
-    headers = [files("torchfuse.codegen").joinpath(name).read_text() for name in HEADERS]
-    return "\n".join([f"#define TF_WARP {warp}", *headers, *kernels.values()])
+    target = GPU_TARGETS["cuda:sm_90" if warp == 32 else "hip:gfx942"]
+    return "\n".join([prelude(target), *kernels.values()])
 
 
 def kernel(name, parameters, body, **aliases):
@@ -83,18 +87,18 @@ ELEMENTS = {
 }  # fmt: skip
 #: Each call, and the (threads in a group, distance between them) that it reduces over.
 METHODS = {
-    "warp_reduce<R, 8>(own)": (8, 1),
-    "block_reduce<R, 128>(own, shared)": (128, 1),
-    "discrete_reduce<R, 4, 64>(own, shared)": (64, 4),
+    "warp_reduce<8>(own, combine)": (8, 1),
+    "block_reduce<128>(own, shared, combine)": (128, 1),
+    "discrete_reduce<4, 64>(own, shared, combine)": (64, 4),
 }
 EDGE_METHODS = {
-    "warp_reduce<R, 1>(own)": (1, 1),
-    "warp_reduce<R, 32>(own)": (32, 1),
-    "block_reduce<R, 256>(own, shared)": (256, 1),
-    "discrete_reduce<R, 1, 256>(own, shared)": (256, 1),
-    "discrete_reduce<R, 32, 8>(own, shared)": (8, 32),
-    "discrete_reduce<R, 128, 2>(own, shared)": (2, 128),
-    "discrete_reduce<R, 256, 1>(own, shared)": (1, 256),
+    "warp_reduce<1>(own, combine)": (1, 1),
+    "warp_reduce<32>(own, combine)": (32, 1),
+    "block_reduce<256>(own, shared, combine)": (256, 1),
+    "discrete_reduce<1, 256>(own, shared, combine)": (256, 1),
+    "discrete_reduce<32, 8>(own, shared, combine)": (8, 32),
+    "discrete_reduce<128, 2>(own, shared, combine)": (2, 128),
+    "discrete_reduce<256, 1>(own, shared, combine)": (1, 256),
 }
 
 
@@ -104,14 +108,30 @@ def methods_of(reducer, dtype):
 
 def reduce_kernel(reducer, dtype):
     """Each thread folds two elements; then the methods run back to back on one shared buffer."""
+    own, fields = DTYPES[dtype], len(ELEMENTS.get(reducer, "x").split())
+    dtypes = [own, torch.int64] if "Arg" in reducer else [own] * fields
+    fold = Reduction(reducer.lower(), tuple(const(0, each) for each in dtypes), (), ())
     body = f"""
-  __shared__ R::State shared[{BLOCK}];
-  R::State own = R::identity(), all;
+  using State = decltype(tf::nothing_{reducer}_{dtype}());
+  __shared__ State shared[{BLOCK}];
+  const auto combine = tf::combine_{reducer}_{dtype}();
+  const State nothing = tf::nothing_{reducer}_{dtype}();
+  State own = nothing, all;
   for (int index = 2 * thread; index < 2 * thread + 2; ++index) {{
     const T x = tf::read(in + index);
-    own = R::combine(own, {ELEMENTS.get(reducer, "x")});
+    own = combine(own, State({ELEMENTS.get(reducer, "x")}));
   }}
-  own = R::combine(own, R::combine(R::identity(), R::identity()));"""
+  own = combine(own, combine(nothing, nothing));"""
+    # As in a generated kernel, these stand in the helpers' namespace.
+    declared = f"""namespace tf {{
+TF_INLINE auto combine_{reducer}_{dtype}() {{
+  return {combiner(fold.op, dtypes, Dialect(True, "i32"))};
+}}
+TF_INLINE {state_type(dtypes)} nothing_{reducer}_{dtype}() {{
+  return {{{", ".join(map(literal, identity_of(fold)))}}};
+}}
+}}
+"""
     for row, call in enumerate(methods_of(reducer, dtype)):
         body += f"\n  all = tf::{call};"
         if reducer in ELEMENTS:
@@ -120,8 +140,8 @@ def reduce_kernel(reducer, dtype):
         else:
             body += f"\n  tf::write(firsts + {row} * threads + thread, all);"
     parameters = "const T* in, T* firsts, tf::f64* seconds, tf::i64 threads"
-    types = {"R": f"tf::{reducer}<T>", "T": cpp(dtype)}
-    return kernel(f"{reducer}_{dtype}", parameters, body, **types)
+    [(name, text)] = kernel(f"{reducer}_{dtype}", parameters, body, T=cpp(dtype)).items()
+    return {name: declared + text}
 
 
 def reduce_kernels(reducers):
@@ -303,13 +323,13 @@ def tile_kernel(dtype):
     """Through a tile whose 24 x 40 cells are no multiple of the block."""
     body = f"""
   __shared__ S tile[24 * 41];
-  tf::stage_in<{BLOCK}, 24, 40, 41>(tile, in, rows + 3, rows, columns);
+  tf::tile_in<{BLOCK}, 24, 40, 41>(tile, in, rows + 3, rows, columns);
   for (int cell = thread; cell < rows * columns; cell += {BLOCK}) {{
     S& slot = tile[cell / columns * 41 + cell % columns];
     tf::write(transposed + cell, tf::widen(slot));
     slot = tf::narrow<S>(cell / columns);
   }}
-  tf::stage_out<{BLOCK}, 24, 40, 41>(tile, out, rows + 1, rows, columns);"""
+  tf::tile_out<{BLOCK}, 24, 40, 41>(tile, out, rows + 1, rows, columns);"""
     parameters = "const S* in, S* transposed, S* out, tf::i64 rows, tf::i64 columns"
     return kernel(f"tile_{dtype}", parameters, body, S=cpp(dtype))
 
@@ -424,7 +444,7 @@ def test_nvrtc_keeps_a_16_bit_row_packed_between_sweeps(nvrtc):
   for (int i = 0; i < 8; ++i) row[i] = tf::load<8, true>(in + (i * 256 + thread) * 8);
 #pragma unroll
   for (int i = 0; i < 64; ++i) sum += tf::widen(row[i / 8][i % 8]);
-  sum = tf::block_reduce<tf::Sum<tf::f32>, 256>(sum, shared);
+  sum = tf::block_reduce<256>(sum, shared, [](auto a, auto b) { return a + b; });
 #pragma unroll
   for (int i = 0; i < 64; ++i) {
     S& lane = row[i / 8][i % 8];

@@ -4,20 +4,30 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import check, on_each_target, randn
+from middle import CPU, plan_of
 from random_programs import program
-from torch.fx.experimental.proxy_tensor import make_fx
 
 import torchfuse
-from torchfuse.frontend.lower import lower
-from torchfuse.fusion.planner import plan
+from torchfuse.fusion import rules
+from torchfuse.fusion.pattern import Kind, Pattern
+from torchfuse.fusion.plan import Partition
 from torchfuse.fusion.rules import MAX_OPS, MAX_TENSORS
-from torchfuse.fusion.tracker import replay
-from torchfuse.options import Options
 
 
-def plan_of(function, *inputs):
-    module = make_fx(torch.func.functionalize(function), tracing_mode="fake")(*inputs)
-    return plan(lower(module, [torch.device("cpu")]), Options())
+def replay(graph, log):
+    """Builds a partition from its log alone, which shows that the log leaves nothing out."""
+    stack = []
+    for entry in log[:-1]:
+        if entry.action == "init":
+            stack.append(Pattern.of(graph.computed(*entry.subjects)))
+        elif entry.action == "drop":
+            stack.append(stack.pop().without(*entry.subjects))
+        elif entry.action == "sink":
+            stack[-2:] = [rules.sink(*stack[-2:], graph.values, CPU.costs)]
+        else:
+            stack[-2:] = [rules.join(Kind(entry.action), *stack[-2:], graph.values)]
+    assert log[-1].action == "return"
+    return Partition(tuple(stack), log[-1].subjects)
 
 
 def kernels(function, *inputs, **options):
@@ -33,7 +43,7 @@ def test_the_trackers_log_replays_to_the_same_partition(first):
         exec(source, namespace)
         fused = plan_of(namespace["f"], *inputs)
         for partition in fused.partitions:
-            again = replay(fused.graph, partition.steps)
+            again = replay(fused.graph, partition.log)
             assert (again.kind, again.results) == (partition.kind, partition.results)
             for ours, theirs in zip(again.patterns, partition.patterns, strict=True):
                 assert (ours.axes, ours.homes, ours.reads) == (
@@ -69,6 +79,21 @@ def test_a_tree_may_be_deep():
         return x
 
     check(function, randn(6, 50), kernels=1)
+
+
+@pytest.mark.parametrize(
+    ("function", "pattern"),
+    [
+        (lambda x: (x - x.amax(1, keepdim=True)).sum(1), "reduce_tree"),
+        (lambda x: (x - x.amax(1, keepdim=True)).sum(0), "anchor"),
+        (lambda x: ((x - (top := x.amax(1, True))).sum(1), (x * top).amin(1)), "anchor"),
+        (lambda x: x - x.amax(1, keepdim=True), "reduce_tree_plus_trivial"),
+        (lambda x: ((x - (top := x.amax(1, True))).sum(1), x * top), "anchor"),
+    ],
+    ids=["chain", "other axes", "two roots", "trivial at the root", "trivial beside the root"],
+)
+def test_only_a_tree_is_called_one(function, pattern):
+    assert [each.pattern for each in kernels(function, randn(40, 50))] == [pattern]
 
 
 def test_common_and_dead_code_leave_a_kernel():

@@ -1,1 +1,1 @@
-"""Schedules sections for a target, and prints them as C++."""
+"""Prints a schedule's statements as C++, CUDA or HIP. All C text is made here, or is a header."""

@@ -20,6 +20,7 @@ from torchfuse.explain.report import (
     short,
 )
 from torchfuse.fusion.plan import Partition
+from torchfuse.ir.form import FORMS
 from torchfuse.ir.graph import Call, op_name, source_line
 from torchfuse.options import Options
 from torchfuse.partition import partition
@@ -105,18 +106,18 @@ def _kernel(translation: Translation, partition: Partition, counted: set[fx.Node
     nodes = list(dict.fromkeys(member.origin for member in members))
     eager_bytes = sum(_traffic(node) for node in nodes if node not in counted)
     counted.update(nodes)
-    kinds = {section.kind for section in kernel.sections}
+    forms = [type(section.form) for section in kernel.sections]
     return KernelReport(
         name=schedule.name,
         pattern=partition.kind.value,
-        kind=next(kind for kind in ("mixed", "row", "column", "loop") if kind in kinds),
+        kind=max(forms, key=FORMS.index).name,
         reduce_methods=schedule.reduce_methods,
         launches=schedule.stages,
         ops=tuple(map(op_name, nodes)),
         dominant_op=op_name(partition.dominant.origin),
         operands=partition.operands,
         results=partition.results,
-        steps=tuple(map(str, partition.steps)),
+        steps=tuple(map(str, partition.log)),
         bytes_moved=schedule.bytes_moved,
         eager_bytes=eager_bytes,
         source_line=source_line(partition.dominant.origin),

@@ -12,7 +12,7 @@ from torchfuse.frontend.lazy import Lazy, lift, replaced
 from torchfuse.ir import scalar
 from torchfuse.ir.index import Index, product
 from torchfuse.ir.layout import Shape, coordinates
-from torchfuse.ir.ops import REDUCERS
+from torchfuse.ir.reducers import REDUCERS
 
 Rule = Callable[..., Any]
 AnyRule = TypeVar("AnyRule", bound=Rule)
@@ -66,7 +66,7 @@ class Site:
         shape = reduced_shape(x.shape, dims, keepdim)
         over = coordinates([x.shape[dim] for dim in dims], "r")
         if count(x, dims) == 0:
-            return then(lift(REDUCERS[op].identity(x.dtype), x.dtype)).expand(shape)
+            return then(lift(REDUCERS[op].identity[0](x.dtype), x.dtype)).expand(shape)
         kept = [i for dim, i in enumerate(coordinates(shape)) if not (keepdim and dim in dims)]
         inner, outer = iter(over), iter(kept)
         element = x.at([next(inner if dim in dims else outer) for dim in range(x.rank)])

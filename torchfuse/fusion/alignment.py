@@ -36,7 +36,7 @@ class Alignment:
 
 
 def align(host: Pattern, guest: Pattern) -> Alignment | Refusal:
-    """The guest has no more points than the host. What one makes, the other must read in place."""
+    """The guest is the smaller. Each must read the other's values at the point that makes them."""
     made = [
         (home.offset, load.offset)
         for name, home in host.homes.items()
@@ -70,13 +70,14 @@ def _points(offset: Index) -> int:
 
 
 def _covering(links: Sequence[Link], guest: Pattern) -> Iterator[Link]:
-    return (link for link in dict.fromkeys(links) if axes_of(link[1]) == set(guest.axes))
+    return (link for link in dict.fromkeys(links) if guest.form.covers(axes_of(link[1])))
 
 
 def _completed(link: Link, host: Pattern, guest: Pattern) -> Iterator[Link]:
     """A link through a reduced value says nothing of the other axes, so pair those by extent.
 
-    On a Trivial's side these are its fake reduce axes: it retraces the reduction's loop.
+    In `x / x.sum(1, keepdim=True)`, the sum ties the division's rows to its own. The division's
+    columns (CINN's fake reduce axes) then go with the reduced axis, because they are as many.
     """
     ours, theirs = (
         [each for each in side.memory_order if each not in axes_of(offset)]
@@ -95,7 +96,10 @@ def _completed(link: Link, host: Pattern, guest: Pattern) -> Iterator[Link]:
 def _refined(
     axes: tuple[Axis, ...], riders: Sequence[Index], guides: Sequence[Index]
 ) -> tuple[tuple[Axis, ...], list[Index], list[Index]]:
-    """Split `axes` until `guides` divide none of them, and rewrite `riders` to match."""
+    """Split `axes` until no index in `guides` divides one. `riders` only follow the splits.
+
+    With `i // 4` as a guide, `i` becomes `high * 4 + low`, in the guides and in the riders.
+    """
     while split := finer_axes(guides):
         whole, high, low = split
         at = axes.index(whole)

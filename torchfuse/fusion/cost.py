@@ -10,15 +10,7 @@ from torchfuse.ir.index import Clamp, product, typical
 from torchfuse.ir.layout import volume
 from torchfuse.ir.scalar import Load
 from torchfuse.ir.term import axes_of, find
-
-#: One more kernel: a launch and an allocation.
-LAUNCH_BYTES = 64 * 1024
-#: One vector instruction, for one element.
-INSTRUCTION_BYTES = 0.5
-#: Instructions per point that hide behind a kernel's loads and stores.
-FREE_INSTRUCTIONS = 12
-#: A value that is the same along the fastest axis is computed once for about this many points.
-_HOISTED_RUN = 16
+from torchfuse.targets import Costs
 
 
 def math_cost(pattern: Pattern) -> float:
@@ -33,11 +25,11 @@ def bytes_read(loads: Iterable[Load]) -> int:
     return sum(typical(volume(load.axes)) * load.dtype.itemsize for load in loads)
 
 
-def repeated_work(producer: Pattern, consumer: Pattern) -> float:
+def repeated_work(producer: Pattern, consumer: Pattern, costs: Costs) -> float:
     """Instructions per point of `consumer` beyond computing each element of `producer` once."""
     evaluations = 0.0
     for load in consumer.operands[producer.name]:
-        if load.axes >= set(consumer.axes):
+        if consumer.form.covers(load.axes):
             # A piece of a cat is evaluated only where it is chosen, once the nest is split.
             is_piece = consumer.points > producer.points and find(Clamp, [load.offset])
             evaluations += producer.points if is_piece else consumer.points
@@ -47,21 +39,21 @@ def repeated_work(producer: Pattern, consumer: Pattern) -> float:
                 if each in axes_of(load.offset):
                     break
                 run *= typical(each.extent)
-            evaluations += consumer.points / max(1, min(run, _HOISTED_RUN))
+            evaluations += consumer.points / max(1, min(run, costs.hoisted_run))
     excess = evaluations - producer.points
     return math_cost(producer) * excess / consumer.points if excess > 0 < consumer.points else 0
 
 
-def sinking_pays(producer: Pattern, consumer: Pattern, repeated: float) -> bool:
-    exposed = min(repeated, consumer.redundancy + repeated - FREE_INSTRUCTIONS)
+def sinking_pays(producer: Pattern, consumer: Pattern, repeated: float, costs: Costs) -> bool:
+    exposed = min(repeated, consumer.redundancy + repeated - costs.free_instructions)
     stored = bytes_in(producer.members[producer.name])
-    return exposed * consumer.points * INSTRUCTION_BYTES <= 2 * stored + LAUNCH_BYTES
+    return exposed * consumer.points * costs.instruction_bytes <= 2 * stored + costs.launch_bytes
 
 
-def recomputing_pays(formula: Pattern, consumers: int, saves_a_kernel: bool) -> bool:
+def recomputing_pays(formula: Pattern, consumers: int, saves_a_kernel: bool, costs: Costs) -> bool:
     """`formula` is a Trivial that makes a stored value from the operands of its kernel."""
     stored = bytes_in(formula.members[formula.name])
-    exposed = max(0, math_cost(formula) - FREE_INSTRUCTIONS / 2)
-    once = bytes_read(formula.reads) + exposed * formula.points * INSTRUCTION_BYTES
-    storing = (consumers + 1) * stored + (once + LAUNCH_BYTES if saves_a_kernel else 0)
+    exposed = max(0, math_cost(formula) - costs.free_instructions / 2)
+    once = bytes_read(formula.reads) + exposed * formula.points * costs.instruction_bytes
+    storing = (consumers + 1) * stored + (once + costs.launch_bytes if saves_a_kernel else 0)
     return consumers * once < storing

@@ -9,6 +9,8 @@ from functools import cached_property
 
 import torch
 
+from torchfuse.fusion.tracker import Entry, Log
+from torchfuse.ir.form import Form, Mixed, classify
 from torchfuse.ir.graph import Computed
 from torchfuse.ir.index import Axis, Index, typical
 from torchfuse.ir.layout import by_stride, volume
@@ -17,7 +19,7 @@ from torchfuse.ir.term import Rewriter, axes_of
 
 
 class Kind(str, Enum):
-    """What a pattern's last real merge made. An op with no pattern is a `Call`."""
+    """CINN's names for what a pattern's last join made. They set the order of the merges."""
 
     TRIVIAL = "trivial"
     REDUCE = "reduce"
@@ -28,20 +30,8 @@ class Kind(str, Enum):
 
 
 @dataclass(frozen=True)
-class Step:
-    """One entry of the tracker's log. The log is in postfix order: see `tracker.replay`."""
-
-    action: str
-    #: The values that name the patterns it acts on.
-    subjects: tuple[str, ...]
-
-    def __str__(self) -> str:
-        return f"{self.action} {', '.join(self.subjects)}"
-
-
-@dataclass(frozen=True)
 class Home:
-    """The loop axis mapping of a value that the nest makes once per element, and so can store."""
+    """Where in the nest a value's elements are made, each exactly once, so it can be stored."""
 
     value: Computed
     #: For each of `value.axes`, in the pattern's axes.
@@ -75,7 +65,7 @@ class Pattern:
     size: int
     #: Vector instructions per point of the nest that repeat work.
     redundancy: float
-    steps: tuple[Step, ...]
+    log: Log
 
     @classmethod
     def of(cls, value: Computed) -> Pattern:
@@ -88,7 +78,7 @@ class Pattern:
             reads=tuple(value.loads),
             size=1,
             redundancy=0,
-            steps=(Step("init", (value.name,)),),
+            log=(Entry("init", (value.name,)),),
         )
 
     def moved(self, move: Rewriter, axes: Iterable[Axis]) -> Pattern:
@@ -109,9 +99,20 @@ class Pattern:
         return found
 
     @cached_property
-    def reduced_sets(self) -> list[frozenset[Axis]]:
-        """None for a loop, one for rows or columns, and two complementary ones for both."""
-        return list(dict.fromkeys(home.reduced for home in self.homes.values() if home.reduced))
+    def reductions(self) -> list[Home]:
+        return [home for home in self.homes.values() if home.reduced]
+
+    @cached_property
+    def classified(self) -> Form | None:
+        """None only for the outcome of a merge that is about to be refused."""
+        # The order matters only to tell rows from columns, and takes time to find.
+        axes = self.memory_order if self.reductions else self.axes
+        return classify(axes, (home.reduced for home in self.reductions))
+
+    @property
+    def form(self) -> Form:
+        assert self.classified is not None
+        return self.classified
 
     @cached_property
     def points(self) -> int:
@@ -123,13 +124,17 @@ class Pattern:
         loads = [(load.offset, load.dtype.itemsize) for load in self.reads]
         return by_stride(self.axes, stores + loads)
 
-    @cached_property
-    def row_axes(self) -> frozenset[Axis]:
-        """The reduced axes; where rows and columns are both reduced, those along the rows."""
-        sets = self.reduced_sets
-        if len(sets) < 2:
-            return sets[0] if sets else frozenset()
-        return next(axes for axes in sets if self.memory_order[-1] in axes)
+    def relabelled(self) -> Pattern:
+        """A tree reduces one set of axes, and all of it leads to one root: its last reduction, or
+        the Trivial after that. A pattern that is called a tree and is not becomes an Anchor.
+        """
+        if self.kind not in (Kind.REDUCE_TREE, Kind.REDUCE_TREE_PLUS_TRIVIAL):
+            return self
+        read = {name for member in self.members.values() for name in member.reads}
+        roots = [bool(home.reduced) for name, home in self.homes.items() if name not in read]
+        one_set = self.reductions and not isinstance(self.classified, Mixed)
+        is_tree = one_set and roots == [self.kind is Kind.REDUCE_TREE]
+        return self if is_tree else replace(self, kind=Kind.ANCHOR)
 
     def needed_for(self, names: Iterable[str]) -> dict[str, Computed]:
         """The members that `names` are computed from, themselves included."""
@@ -152,5 +157,5 @@ class Pattern:
             members=members,
             homes=homes,
             reads=tuple(load for load in self.reads if load.buffer in used),
-            steps=(*self.steps, Step("drop", (name,))),
-        )
+            log=(*self.log, Entry("drop", (name,))),
+        ).relabelled()

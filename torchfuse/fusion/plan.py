@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
-from torchfuse.fusion.pattern import Kind, Pattern, Step
+from torchfuse.fusion.pattern import Kind, Pattern
 from torchfuse.fusion.refusal import Refusal
+from torchfuse.fusion.tracker import Entry, Log
 from torchfuse.ir.graph import Call, Computed, Graph
 
 
@@ -42,9 +43,9 @@ class Partition:
 
     @cached_property
     def dominant(self) -> Computed:
-        """What shapes the loops: a row reduction, else a column one, else the largest root."""
+        """What a report names it by: a row reduction, else a column one, else the largest root."""
         ranked = [
-            ((bool(home.reduced), home.reduced == each.row_axes, each.points), home.value)
+            ((bool(home.reduced), home.reduced == {*each.form.reduced}, each.points), home.value)
             for each in self.patterns
             for name, home in each.homes.items()
             if home.reduced or name in self.roots
@@ -52,9 +53,9 @@ class Partition:
         return max(ranked, key=lambda entry: entry[0])[1]
 
     @property
-    def steps(self) -> tuple[Step, ...]:
-        steps = [step for each in self.patterns for step in each.steps]
-        return (*steps, Step("return", self.results))
+    def log(self) -> Log:
+        entries = (entry for each in self.patterns for entry in each.log)
+        return (*entries, Entry("return", self.results))
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class FusionPlan:
 
     def __str__(self) -> str:
         return "\n".join(
-            f"{unit.kind.value}: {'; '.join(map(str, unit.steps))}"
+            f"{unit.kind.value}: {'; '.join(map(str, unit.log))}"
             if isinstance(unit, Partition)
             else str(unit)
             for unit in self.units

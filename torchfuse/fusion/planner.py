@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
+
+import torch
 
 from torchfuse.fusion import cost, rules
 from torchfuse.fusion.dependencies import Unit, contraction, in_order
@@ -16,6 +18,7 @@ from torchfuse.fusion.refusal import Refusal
 from torchfuse.fusion.state import Units
 from torchfuse.ir.graph import Call, Computed, Graph
 from torchfuse.options import Options
+from torchfuse.targets import Costs, Target
 
 #: How many earlier kernels a kernel is offered to, in horizontal fusion.
 _CANDIDATES = 4
@@ -31,35 +34,38 @@ _MAX_RECOMPUTED_VALUES = 16
 Merge = Callable[[Pattern, Pattern], "Pattern | Refusal"]
 
 
-def plan(graph: Graph, options: Options) -> FusionPlan:
-    planner = _Planner(graph, options)
+def plan(graph: Graph, options: Options, targets: Mapping[torch.device, Target]) -> FusionPlan:
+    planner = _Planner(graph, options, {device: each.costs for device, each in targets.items()})
     planner.merge_along_edges()
     while planner.recompute() | planner.merge_siblings():
         planner.merge_along_edges()
-    planner.pack_small_loops()
+    planner.bundle_small_loops()
     return planner.finish()
 
 
-def _data_free(graph: Graph) -> set[str]:
+def _data_free(graph: Graph, costs: Mapping[torch.device, Costs]) -> set[str]:
     """Constants, ranges and masks that are cheaper to compute anywhere than to load."""
-    costs: dict[str, int] = {}
+    totals: dict[str, int] = {}
     for node in graph.nodes:
         if isinstance(node, Computed) and not node.reduction and not node.overwrites:
-            total = node.cost + sum(costs.get(name, 1 << 20) for name in node.reads)
-            if total <= cost.FREE_INSTRUCTIONS:
-                costs[node.name] = total
-    return set(costs) - {value.overwrites for value in graph.values.values()}
+            total = node.cost + sum(totals.get(name, 1 << 20) for name in node.reads)
+            if total <= costs[node.device].free_instructions:
+                totals[node.name] = total
+    return set(totals) - {value.overwrites for value in graph.values.values()}
 
 
 class _Planner:
-    def __init__(self, graph: Graph, options: Options) -> None:
+    def __init__(self, graph: Graph, options: Options, costs: Mapping[torch.device, Costs]) -> None:
         self.graph = graph
         self.options = options
         self.units = Units(graph)
-        self.data_free = _data_free(graph)
-        self.sink = partial(rules.sink, values=graph.values)
+        self.costs = costs
+        self.data_free = _data_free(graph, costs)
         #: Patterns never change, so a refusal stands until one of the two merges with another.
         self.refused: dict[tuple[Pattern, Pattern, str], Refusal] = {}
+
+    def sink(self, producer: Pattern, consumer: Pattern) -> Pattern | Refusal:
+        return rules.sink(producer, consumer, self.graph.values, self.costs[consumer.device])
 
     def merge_along_edges(self) -> None:
         joins = (Kind.REDUCE_TREE, Kind.REDUCE_TREE_PLUS_TRIVIAL, Kind.ANCHOR)
@@ -97,7 +103,7 @@ class _Planner:
         return changed
 
     def _forbidden(self, first: Pattern, second: Pattern) -> Refusal | None:
-        if not self.options.fuse_reductions and (first.reduced_sets or second.reduced_sets):
+        if not self.options.fuse_reductions and (first.reductions or second.reductions):
             return Refusal.REDUCTIONS_NOT_FUSED
         return Refusal.DEVICES_DIFFER if first.device != second.device else None
 
@@ -128,7 +134,8 @@ class _Planner:
                     continue
                 formula = self._formula(unit.pattern, name)
                 alone = sum(map(self.units.is_stored, unit.pattern.homes)) == 1
-                if formula and cost.recomputing_pays(formula, len(readers), alone):
+                costs = self.costs[unit.pattern.device]
+                if formula and cost.recomputing_pays(formula, len(readers), alone, costs):
                     changed |= self._inline_everywhere(unit, formula)
         return changed
 
@@ -189,7 +196,7 @@ class _Planner:
         sweepers: dict[str, deque[Unit]] = defaultdict(lambda: deque(maxlen=_CANDIDATES))
         for unit in self.units.ordered_kernels():
             pattern = unit.pattern
-            swept = [load.buffer for load in pattern.reads if load.axes >= set(pattern.axes)]
+            swept = [load.buffer for load in pattern.reads if pattern.form.covers(load.axes)]
             for other in in_order({other for name in swept for other in sweepers[name]}):
                 if (
                     other.patterns
@@ -204,30 +211,30 @@ class _Planner:
                 sweepers[name].append(unit)
         return changed
 
-    def pack_small_loops(self) -> None:
+    def bundle_small_loops(self) -> None:
         """Independent loops share a launch if they are small, or update tensors in place."""
-        packs: deque[Unit] = deque(maxlen=_CANDIDATES)
+        bundles: deque[Unit] = deque(maxlen=_CANDIDATES)
         for unit in self.units.ordered_kernels():
             pattern = unit.pattern
             in_place = any(home.value.overwrites for home in pattern.homes.values())
             batched = "_foreach_" in str(self.graph.values[pattern.name].origin.target)
             small = pattern.points <= _SMALL_LOOP_POINTS
-            if not (batched or (not pattern.reduced_sets and (small or in_place))):
+            if not (batched or (not pattern.reductions and (small or in_place))):
                 continue
-            for pack in packs:
-                if self._add_to_pack(pack, unit):
-                    packs.remove(pack)
+            for bundle in bundles:
+                if self._add_to_bundle(bundle, unit):
+                    bundles.remove(bundle)
                     break
-            packs.append(unit)
+            bundles.append(unit)
 
-    def _add_to_pack(self, pack: Unit, unit: Unit) -> bool:
-        patterns = pack.patterns + unit.patterns
+    def _add_to_bundle(self, bundle: Unit, unit: Unit) -> bool:
+        patterns = bundle.patterns + unit.patterns
         arguments = sum(len(each.operands) + len(each.homes) for each in patterns)
         if arguments > _MAX_ARGUMENTS or len(patterns) > _MAX_LOOPS:
             return False
-        if pack in unit.earlier or pack.rank > unit.rank:
+        if bundle in unit.earlier or bundle.rank > unit.rank:
             return False
-        move = self._forbidden(pack.pattern, unit.pattern) or contraction(pack, unit)
+        move = self._forbidden(bundle.pattern, unit.pattern) or contraction(bundle, unit)
         if not isinstance(move, Refusal):
             self.units.merge(move, *patterns)
         return not isinstance(move, Refusal)

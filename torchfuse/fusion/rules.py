@@ -7,10 +7,13 @@ from dataclasses import replace
 
 from torchfuse.fusion import cost
 from torchfuse.fusion.alignment import align
-from torchfuse.fusion.pattern import Kind, Pattern, Step
+from torchfuse.fusion.pattern import Kind, Pattern
 from torchfuse.fusion.refusal import Refusal
+from torchfuse.fusion.tracker import Entry, Log
+from torchfuse.ir.form import Mixed
 from torchfuse.ir.graph import Value
 from torchfuse.ir.scalar import Load
+from torchfuse.targets import Costs
 
 #: These bound a kernel's registers and its compile time.
 MAX_OPS = 192
@@ -29,14 +32,14 @@ def merged_kind(producer: Pattern, consumer: Pattern) -> Kind:
     return Kind.ANCHOR
 
 
-def sink(producer: Pattern, consumer: Pattern, values: Values) -> Pattern | Refusal:
+def sink(producer: Pattern, consumer: Pattern, values: Values, costs: Costs) -> Pattern | Refusal:
     """Inline a Trivial wherever `consumer` reads it, at any index."""
     value, uses = producer.members[producer.name], consumer.operands[producer.name]
-    repeated = cost.repeated_work(producer, consumer)
+    repeated = cost.repeated_work(producer, consumer, costs)
     size = consumer.size + producer.size * len(uses)
     if size > MAX_OPS:
         return Refusal.TOO_MANY_OPS
-    if not cost.sinking_pays(producer, consumer, repeated):
+    if not cost.sinking_pays(producer, consumer, repeated, costs):
         return Refusal.STORING_IS_CHEAPER
     reads = [load for load in consumer.reads if load.buffer != producer.name]
     for use in uses:
@@ -47,7 +50,7 @@ def sink(producer: Pattern, consumer: Pattern, values: Values) -> Pattern | Refu
         reads=tuple(dict.fromkeys(reads)),
         size=size,
         redundancy=consumer.redundancy + repeated,
-        steps=_logged("sink", producer, consumer),
+        log=_logged("sink", producer, consumer),
     )
     return _fault(merged, values) or merged
 
@@ -58,10 +61,10 @@ def join(kind: Kind, first: Pattern, second: Pattern, values: Values) -> Pattern
         return Refusal.TOO_MANY_OPS
     if len(first.homes) + len(second.homes) > MAX_TENSORS:
         return Refusal.TOO_MANY_ARGUMENTS
-    guest, host = sorted((first, second), key=lambda each: (each.points, len(each.reduced_sets)))
+    guest, host = sorted((first, second), key=lambda each: (each.points, len(each.form.groups)))
     alignment = align(host, guest)
     if isinstance(alignment, Refusal):
-        both_reduce = host.reduced_sets and guest.reduced_sets
+        both_reduce = host.reductions and guest.reductions
         return Refusal.REDUCED_AXES_DIFFER if both_reduce else alignment
     host = host.moved(alignment.host, alignment.axes)
     guest = guest.moved(alignment.guest, alignment.axes)
@@ -76,27 +79,29 @@ def join(kind: Kind, first: Pattern, second: Pattern, values: Values) -> Pattern
         reads=tuple(dict.fromkeys(reads)),
         size=first.size + second.size,
         redundancy=first.redundancy + second.redundancy,
-        steps=_logged(kind.value, first, second),
+        log=(),
     )
-    return _misplaced(merged) or _fault(merged, values) or merged
+    if refusal := _misplaced(merged) or _fault(merged, values):
+        return refusal
+    kind = merged.relabelled().kind
+    return replace(merged, kind=kind, log=_logged(kind.value, first, second))
 
 
-def _logged(action: str, first: Pattern, second: Pattern) -> tuple[Step, ...]:
-    return (*first.steps, *second.steps, Step(action, (first.name, second.name)))
+def _logged(action: str, first: Pattern, second: Pattern) -> Log:
+    return (*first.log, *second.log, Entry(action, (first.name, second.name)))
 
 
 def _misplaced(pattern: Pattern) -> Refusal | None:
-    """Is there a home that no schedule has a place for?"""
-    everything, sets = frozenset(pattern.axes), pattern.reduced_sets
-    if len(sets) > 2 or (len(sets) == 2 and sets[0] != everything - sets[1]):
+    """Has the pattern no form, or has its form no place to make one of its values?"""
+    form = pattern.classified
+    if form is None:
         return Refusal.REDUCED_AXES_DIFFER
-    levels = [everything, *(everything - axes for axes in sets)]
-    for home in pattern.homes.values():
-        if home.reduced and home.kept != everything - home.reduced:
+    for home in pattern.reductions:
+        if home.kept != {*form.axes} - home.reduced or not form.visits_once(home.kept):
             return Refusal.REDUCED_AXES_DIFFER
-        # A value with some of the reduced axes is stored more than once, which is harmless.
-        in_between = len(sets) == 1 and home.kept > levels[1] and not home.value.overwrites
-        if home.kept not in levels and not in_between:
+    for home in pattern.homes.values():
+        repeats = form.can_repeat(home.kept) and not home.value.overwrites
+        if not (form.visits_once(home.kept) or repeats):
             return Refusal.BROADCAST_ALONG_OTHER_AXIS
     return None
 
@@ -108,7 +113,7 @@ def _fault(pattern: Pattern, values: Values) -> Refusal | None:
         return Refusal.READ_AT_OTHER_INDEX
     if _overwrites_operand(pattern, values):
         return Refusal.OVERWRITES_OPERAND
-    if len(pattern.reduced_sets) == 2 and _waits_for_a_column(pattern):
+    if isinstance(pattern.classified, Mixed) and _waits_for_a_column(pattern):
         return Refusal.COLUMN_RESULT_NEEDED
     return None
 
@@ -127,8 +132,11 @@ def _overwrites_operand(pattern: Pattern, values: Values) -> bool:
 
 
 def _waits_for_a_column(pattern: Pattern) -> bool:
-    """In one pass over rows and columns, a column's result exists only after the last row."""
-    rows = pattern.row_axes
+    """Whether the sweep along a row needs a column's total, which only the last row completes.
+
+    `(x - x.mean(0)).sum(1)` does. `x.sum(0) * 2` beside `x.sum(1)` does not: it can wait.
+    """
+    rows = {*pattern.form.reduced}
     homes = pattern.homes.items()
     columns = {name for name, home in homes if home.reduced and home.reduced != rows}
     during = [

@@ -1,17 +1,11 @@
-"""Every scalar operation and reduction, declared once.
+"""Every scalar operation, declared once.
 
 An operation called `name` is spelled `tf::name` on every target; each target's headers define it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-
-import torch
-
-from torchfuse.ir.dtypes import Number, extreme
 
 
 @dataclass(frozen=True)
@@ -40,6 +34,8 @@ OPS = {
     **_each("fma floor ceil trunc round bit_and bit_or bit_xor bit_not check_divisor", Op()),
     **_each("shift_left shift_right", Op(2)),
     "sqrt": Op(6),
+    # Of a number that is at least 1, and good to its last place but one.
+    "reciprocal": Op(4),
     "exp_nonpositive": Op(12),
     **_each("exp exp2", Op(14)),
     "normal_cdf": Op(16),
@@ -47,23 +43,4 @@ OPS = {
     **_each("quotient residue", Op(40)),
     **_each("tan asin acos atan sinh cosh asinh acosh atanh erfc lgamma", Op(80)),
     **_each("fmod pow ipow hypot atan2 nextafter ldexp gcd", Op(80)),
-}
-
-
-@dataclass(frozen=True)
-class Reducer:
-    #: The operation that joins two partial results.
-    combine: str
-    identity: Callable[[torch.dtype], Number]
-
-
-REDUCERS = {
-    "sum": Reducer("add", lambda _: 0),
-    "prod": Reducer("mul", lambda _: 1),
-    "max": Reducer("maximum", partial(extreme, highest=False)),
-    # A cheaper maximum that may pass over a NaN, for where the NaN reaches the result anyway.
-    "peak": Reducer("larger", partial(extreme, highest=False)),
-    "min": Reducer("minimum", partial(extreme, highest=True)),
-    "and": Reducer("bit_and", lambda _: True),
-    "or": Reducer("bit_or", lambda _: False),
 }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -13,6 +13,9 @@ from torchfuse.ir.dtypes import HALVES, NAMES, Number, convert
 from torchfuse.ir.index import Axis, Expr, Index, at_most
 from torchfuse.ir.ops import OPS
 from torchfuse.ir.term import Term, axes_of, find, walk
+
+#: What a load reads: in the graph a value, by its name, and in a kernel a `Buffer`.
+Memory = TypeVar("Memory")
 
 
 class Scalar(Term):
@@ -73,10 +76,10 @@ class NonNegative(Scalar):
 
 
 @dataclass(eq=False, repr=False)
-class Load(Scalar):
+class Load(Scalar, Generic[Memory]):
     """The element `offset` places after the start of a value's memory."""
 
-    buffer: str
+    buffer: Memory
     offset: Index
     dtype: torch.dtype
 
@@ -166,27 +169,6 @@ class Checked(Expr):
 
     def __str__(self) -> str:
         return f"checked({self.value}, {self.size})"
-
-
-@dataclass(eq=False, repr=False)
-class Store(Term):
-    buffer: str
-    offset: Index
-    value: Scalar
-
-    @property
-    def children(self) -> Sequence[Any]:
-        return self.offset, self.value
-
-    def rebuild(self, children: Sequence[Any]) -> Store:
-        return Store(self.buffer, *children)
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.value.dtype
-
-    def __str__(self) -> str:
-        return f"{self.buffer}[{self.offset}] = {self.value}"
 
 
 def const(value: Number, dtype: torch.dtype) -> Const:

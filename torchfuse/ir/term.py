@@ -6,11 +6,8 @@ import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
-
-if TYPE_CHECKING:
-    from torchfuse.ir.index import Axis
 
 _interned: WeakValueDictionary[tuple[Any, ...], Term] = WeakValueDictionary()
 _interning = threading.RLock()
@@ -49,8 +46,8 @@ class Term(metaclass=_Interned):
     digest: int
     #: How many of its leading fields the digest covers; None for all.
     digested_fields: int | None = None
-    #: The loop axes that the term varies with.
-    axes: frozenset[Axis]
+    #: Each `Axis` that the term varies with.
+    axes: frozenset[Any]
 
     @property
     def children(self) -> Sequence[Any]:
@@ -61,7 +58,7 @@ class Term(metaclass=_Interned):
         """This term over other children, simplified."""
         raise NotImplementedError
 
-    def free_axes(self) -> frozenset[Axis]:
+    def free_axes(self) -> frozenset[Any]:
         return axes_of(*self.children)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -69,8 +66,8 @@ class Term(metaclass=_Interned):
         return type(self), tuple(getattr(self, name) for name in self.__match_args__)  # type: ignore[attr-defined]
 
 
-def axes_of(*terms: object) -> frozenset[Axis]:
-    found: frozenset[Axis] = frozenset()
+def axes_of(*terms: object) -> frozenset[Any]:
+    found: frozenset[Any] = frozenset()
     for term in terms:
         if isinstance(term, Term) and not term.axes <= found:
             found = found | term.axes if found else term.axes
@@ -102,11 +99,17 @@ def find(kind: type[Found], roots: Iterable[Any]) -> list[Found]:
 
 
 class Rewriter:
-    """Replaces terms everywhere at once, and simplifies what stands above them."""
+    """Replaces terms everywhere at once, and simplifies what stands above them.
 
-    def __init__(self, replacements: Mapping[Any, Any]) -> None:
+    Every other term goes through `then`, after its children have.
+    """
+
+    def __init__(
+        self, replacements: Mapping[Any, Any], then: Callable[[Any], Any] | None = None
+    ) -> None:
         self._done = {old: new for old, new in replacements.items() if isinstance(old, Term)}
-        self.is_identity = all(old is new for old, new in self._done.items())
+        self._then = then
+        self.is_identity = not then and all(old is new for old, new in self._done.items())
 
     def __call__(self, root: Any) -> Any:
         if self.is_identity or not isinstance(root, Term):
@@ -115,5 +118,6 @@ class Rewriter:
         for term in walk([root], done.__contains__):
             old = term.children
             new = [done.get(child, child) for child in old]
-            done[term] = term if new == list(old) else term.rebuild(new)
+            rebuilt = term if new == list(old) else term.rebuild(new)
+            done[term] = self._then(rebuilt) if self._then else rebuilt
         return done[root]

@@ -12,30 +12,23 @@ import torch
 
 from torchfuse.fusion.pattern import Pattern
 from torchfuse.fusion.plan import Partition
-from torchfuse.ir.graph import Graph, op_name
+from torchfuse.ir.graph import Graph, Value, op_name
 from torchfuse.ir.index import Axis, Symbol, at_most, symbols_in
-from torchfuse.ir.scalar import Load, Scalar, Store, keeping_checks
+from torchfuse.ir.scalar import Load, Scalar, keeping_checks
 from torchfuse.ir.term import Rewriter, Term
 from torchfuse.kernel.grouping import group
-from torchfuse.kernel.section import IN_PLACE, INPUT, OUTPUT, Section
+from torchfuse.kernel.memory import Buffer, Role, Store
+from torchfuse.kernel.section import Section
 from torchfuse.kernel.size_class import SizeClass
 
 _COMMON_SHORT_ROWS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
 
 
 @dataclass(frozen=True)
-class Parameter:
-    name: str
-    dtype: torch.dtype
-    #: "tensor"; or "number", "size" or "host tensor", which are passed by value.
-    form: str = "tensor"
-
-
-@dataclass(frozen=True)
 class Kernel:
-    parameters: tuple[Parameter, ...]
-    #: As the patterns have them, before grouping.
-    nests: tuple[Section, ...]
+    parameters: tuple[Buffer, ...]
+    #: One for each pattern, with the pattern's own axes.
+    ungrouped: tuple[Section, ...]
     symbols: tuple[Symbol, ...]
     ops: tuple[str, ...]
     device: torch.device
@@ -43,7 +36,7 @@ class Kernel:
 
     @cached_property
     def sections(self) -> list[Section]:
-        return [piece for nest in self.nests for piece in group(nest, self.prefer_columns)]
+        return [piece for nest in self.ungrouped for piece in group(nest, self.prefer_columns)]
 
     def with_short_rows_fixed(self, sizes: SizeClass) -> Kernel:
         """Loops around a short row of unknown length cost as much as its work, so the lengths
@@ -55,14 +48,15 @@ class Kernel:
             for row in rows
             if len(symbols := symbols_in([row])) == 1 and sizes.among(row, _COMMON_SHORT_ROWS)
         }
-        axes = {each for nest in self.nests for each in nest.axes}
+        axes = {each for nest in self.ungrouped for each in nest.axes}
         fixed = {each: Axis(each.name, Rewriter(values)(each.extent)) for each in axes}
         if not values or any(at_most(each.extent, 1) for each in fixed.values()):
             return self
         nests = [
-            nest.rewritten(values | fixed, map(fixed.__getitem__, nest.axes)) for nest in self.nests
+            nest.rewritten(values | fixed, map(fixed.__getitem__, nest.axes))
+            for nest in self.ungrouped
         ]
-        return replace(self, nests=tuple(nests))
+        return replace(self, ungrouped=tuple(nests))
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.sections))
@@ -80,13 +74,14 @@ def build_kernel(
     parameters = {}
     for name in arguments:
         value = graph.values[name]
-        role = IN_PLACE if name in shared else OUTPUT if name in partition.results else INPUT
-        form = "tensor" if value.device == device else "host tensor"
-        form = "number" if getattr(value, "by_value", False) else form
-        parameters[name] = Parameter(f"{role}{counts[role]}", value.dtype, form)
-        counts[role] += 1
-    names = {name: parameters[taken.get(name, name)].name for name in (*arguments, *taken)}
-    nests = [_section(pattern, partition.results, names) for pattern in partition.patterns]
+        if name in partition.results:
+            role, stem = (Role.IN_PLACE, "inout") if name in shared else (Role.OUTPUT, "out")
+        else:
+            role, stem = _role_of_operand(value, device), "in"
+        parameters[name] = Buffer(f"{stem}{counts[stem]}", role, value.dtype, 0)
+        counts[stem] += 1
+    buffers = {name: parameters[taken.get(name, name)] for name in (*arguments, *taken)}
+    nests = [_section(pattern, partition.results, buffers) for pattern in partition.patterns]
     members = sorted(partition.members.values(), key=lambda value: graph.position[value.name])
     ops = tuple(dict.fromkeys(op_name(member.origin) for member in members))
     live = tuple(nest for nest in nests if nest.stores)
@@ -94,10 +89,16 @@ def build_kernel(
     return Kernel(tuple(parameters.values()), live, symbols, ops, device, prefer_columns), arguments
 
 
-def _section(pattern: Pattern, results: tuple[str, ...], names: Mapping[str, str]) -> Section:
-    inline = _Inliner(pattern, names)
+def _role_of_operand(value: Value, device: torch.device) -> Role:
+    if getattr(value, "by_value", False):
+        return Role.NUMBER
+    return Role.INPUT if value.device == device else Role.HOST_TENSOR
+
+
+def _section(pattern: Pattern, results: tuple[str, ...], buffers: Mapping[str, Buffer]) -> Section:
+    inline = _Inliner(pattern, buffers)
     stores = [
-        Store(names[name], home.offset, inline(Load(name, home.offset, home.value.dtype)))
+        Store(buffers[name], home.offset, inline(Load(name, home.offset, home.value.dtype)))
         for name in results
         if (home := pattern.homes.get(name))
     ]
@@ -107,9 +108,9 @@ def _section(pattern: Pattern, results: tuple[str, ...], names: Mapping[str, str
 class _Inliner:
     """Replaces each load of a member by its formula, once for each index it is needed at."""
 
-    def __init__(self, pattern: Pattern, names: Mapping[str, str]) -> None:
+    def __init__(self, pattern: Pattern, buffers: Mapping[str, Buffer]) -> None:
         self._pattern = pattern
-        self._names = names
+        self._buffers = buffers
         self._formulas: dict[Term, Scalar] = {}
         self._done: dict[Term, Any] = {}
 
@@ -127,7 +128,7 @@ class _Inliner:
             if inlined:
                 done[term] = new[0]
             elif isinstance(term, Load):
-                done[term] = Load(self._names[term.buffer], new[0], term.dtype)
+                done[term] = Load(self._buffers[term.buffer], new[0], term.dtype)
             else:
                 done[term] = term if new == list(parts) else term.rebuild(new)
             stack.pop()

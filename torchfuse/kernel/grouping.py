@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby
 
+from torchfuse.ir.form import Mixed
 from torchfuse.ir.index import Axis, Expr, Index, Sum, at_most, axis, by_varying_part
 from torchfuse.ir.layout import by_stride, finer_axes
 from torchfuse.ir.scalar import NonNegative, Reduction
@@ -60,7 +61,7 @@ def _cuts(section: Section) -> Iterator[tuple[Axis, Index]]:
             case [((Axis() as whole,), 1 | -1 as step)]:
                 at = -start if step == 1 else start + 1
                 inside = at_most(1, at) and at_most(at, whole.extent - 1)
-                reduced = any(whole in over for over in section.reduced_sets)
+                reduced = any(whole in over for over in section.form.groups)
                 if inside and not reduced and all(whole in s.axes for s in section.stores):
                     yield whole, at
 
@@ -82,10 +83,10 @@ def indices_in(section: Section) -> list[Expr]:
 
 
 def _coalesced(section: Section) -> Section:
-    """Merge neighbouring axes of one kind that every index walks as one."""
+    """Merge neighbouring axes of one group that every index walks as one."""
     for at in reversed(range(len(section.axes) - 1)):
         slow, fast = section.axes[at : at + 2]
-        if all((slow in over) == (fast in over) for over in section.reduced_sets) and all(
+        if all((slow in over) == (fast in over) for over in section.form.groups) and all(
             _walks_as_one(form, slow, fast) for form in indices_in(section)
         ):
             both = Axis(fast.name, slow.extent * fast.extent)
@@ -103,7 +104,7 @@ def _walks_as_one(form: Expr, slow: Axis, fast: Axis) -> bool:
 def _renamed(section: Section) -> Section:
     """So that equal loops print equal source."""
     axes = [
-        Axis(f"{'r' if each in section.reduced else 'p'}{k}", each.extent)
+        Axis(f"{'r' if each in section.form.reduced else 'p'}{k}", each.extent)
         for k, each in enumerate(section.axes)
     ]
     return section.rewritten(dict(zip(section.axes, axes, strict=True)), axes)
@@ -111,7 +112,7 @@ def _renamed(section: Section) -> Section:
 
 def _oriented(section: Section, prefer_columns: bool | None) -> Section:
     """Where groups alternate, either form needs a transpose, which stays in the indices."""
-    groups = len(list(groupby(section.axes, section.reduced.__contains__)))
-    if prefer_columns is None or groups < 3 or section.kind == "mixed":
+    groups = len(list(groupby(section.axes, section.form.reduced.__contains__)))
+    if prefer_columns is None or groups < 3 or isinstance(section.form, Mixed):
         return section
-    return section.along((section.parallel if prefer_columns else section.reduced)[-1])
+    return section.along((section.form.parallel if prefer_columns else section.form.reduced)[-1])

@@ -10,42 +10,12 @@ from typing import Any
 
 import torch
 
-from torchfuse.ir.index import Axis, Expr, Index, axis, ceil_div, exact_quotient, product
+from torchfuse.ir.form import Form, classify
+from torchfuse.ir.index import Axis, Expr, Index, axis, ceil_div, clamp, exact_quotient, product
 from torchfuse.ir.layout import contiguous_strides, volume
-from torchfuse.ir.scalar import Apply, Load, Reduction, Scalar, Store
-from torchfuse.ir.term import Rewriter, Term, axes_of, find, walk
-
-#: A buffer's name starts with its role.
-INPUT, OUTPUT, IN_PLACE, WORKSPACE, TILE = "in", "out", "inout", "work", "tile"
-
-
-def is_in_place(store: Store) -> bool:
-    return store.buffer.startswith(IN_PLACE)
-
-
-@dataclass(eq=False, repr=False)
-class Transpose(Term):
-    """Copies between `buffer[start + row + column * stride]` and `tile[row * pitch + column]`."""
-
-    buffer: str
-    tile: str
-    dtype: torch.dtype
-    is_store: bool
-    #: Of the tile: its rows, columns and pitch.
-    capacity: tuple[int, int, int]
-    start: Index
-    stride: Index
-    rows: Index
-    columns: Index
-
-    @property
-    def children(self) -> Sequence[Index]:
-        return self.start, self.stride, self.rows, self.columns
-
-    def rebuild(self, children: Sequence[Index]) -> Transpose:
-        return Transpose(
-            self.buffer, self.tile, self.dtype, self.is_store, self.capacity, *children
-        )
+from torchfuse.ir.scalar import Apply, Load, Reduction, Scalar
+from torchfuse.ir.term import Rewriter, axes_of, find, walk
+from torchfuse.kernel.memory import Access, Store, Transpose
 
 
 @dataclass(frozen=True)
@@ -58,36 +28,30 @@ class Section:
     transposes: tuple[Transpose, ...] = ()
 
     @cached_property
+    def scalars(self) -> list[Scalar]:
+        return find(Scalar, self.stores)
+
+    @cached_property
     def reductions(self) -> list[Reduction]:
-        return find(Reduction, self.stores)
+        return [each for each in self.scalars if isinstance(each, Reduction)]
 
     @cached_property
-    def accesses(self) -> list[Load | Store]:
-        return [*find(Load, self.stores), *self.stores]
+    def accesses(self) -> list[Access]:
+        return [*(each for each in self.scalars if isinstance(each, Load)), *self.stores]
 
     @cached_property
-    def reduced_sets(self) -> list[tuple[Axis, ...]]:
-        """In loop order. Where rows and columns are both reduced, the rows' axes come first."""
-        sets = {frozenset(each.over) for each in self.reductions}
-        ordered = sorted(sets, key=lambda over: self.axes[-1] not in over)
-        return [tuple(each for each in self.axes if each in over) for over in ordered]
-
-    @property
-    def reduced(self) -> tuple[Axis, ...]:
-        return self.reduced_sets[0] if self.reductions else ()
-
-    @property
-    def parallel(self) -> tuple[Axis, ...]:
-        return tuple(each for each in self.axes if each not in self.reduced)
-
-    @property
-    def kind(self) -> str:
-        if len(self.reduced_sets) != 1:
-            return "mixed" if self.reduced_sets else "loop"
-        return "row" if self.axes[-1] in self.reduced else "column"
+    def form(self) -> Form:
+        form = classify(self.axes, (each.over for each in self.reductions))
+        assert form is not None, "the planner makes only patterns that have a form"
+        return form
 
     def limit(self, along: Axis) -> Index | None:
         return dict(self.limits).get(along)
+
+    def trips(self, along: Axis) -> Index:
+        """The points along an axis: fewer than its extent in the last of some ragged tiles."""
+        limit = self.limit(along)
+        return along.extent if limit is None else clamp(limit, along.extent)
 
     def rewritten(self, changes: Mapping[Any, Any], axes: Iterable[Index]) -> Section:
         move = Rewriter(changes)
@@ -141,7 +105,7 @@ class Section:
     def __str__(self) -> str:
         """Terms that are used twice get a name: spelled out, a graph can be exponentially long."""
         uses = Counter(child for term in walk(self.stores) for child in term.children)
-        lines = [f"{self.kind} {', '.join(f'{each} < {each.extent}' for each in self.axes)}:"]
+        lines = [f"{self.form.name} {', '.join(f'{each} < {each.extent}' for each in self.axes)}:"]
         shown: dict[Any, Any] = {}
         for term in walk(self.stores, lambda term: isinstance(term, Expr)):
             parts = [shown.get(child, child) for child in term.children]

@@ -6,19 +6,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
 
-import torch
-
 from torchfuse.ir.dtypes import NAMES
+from torchfuse.ir.form import Mixed
 from torchfuse.ir.index import Axis, Index, ceil_div
 from torchfuse.ir.layout import flatten, volume
-from torchfuse.ir.scalar import Apply, Load, Reduction, Scalar, Store, reduction
+from torchfuse.ir.reducers import state_of
+from torchfuse.ir.scalar import Reduction, Scalar, reduction
 from torchfuse.ir.term import Rewriter, Term, walk
-from torchfuse.kernel.section import WORKSPACE, Section, is_in_place
+from torchfuse.kernel.memory import Buffer, Role, Store
+from torchfuse.kernel.section import Section
 from torchfuse.kernel.size_class import SizeClass
 from torchfuse.kernel.sweeps import depths, frontier
 
-#: The members of a paired reduction's state.
-FIELDS = ("first", "second", "third")
 _ALIGNMENT = 16
 
 
@@ -26,24 +25,14 @@ class Workspace:
     """Temporary memory for one call of a kernel: a buffer for each dtype."""
 
     def __init__(self) -> None:
-        self.sizes: dict[torch.dtype, Index] = {}
+        self.sizes: dict[Buffer, Index] = {}
 
-    def place(self, value: Scalar, axes: Sequence[Axis]) -> tuple[Store, Load]:
+    def place(self, value: Scalar, axes: Sequence[Axis]) -> Store:
         """Room for `value` at each point of `axes`."""
-        start = self.sizes.get(value.dtype, 0)
-        self.sizes[value.dtype] = start + ceil_div(volume(axes), _ALIGNMENT) * _ALIGNMENT
-        name, offset = workspace_name(value.dtype), start + flatten(axes)
-        return Store(name, offset, value), Load(name, offset, value.dtype)
-
-
-def workspace_name(dtype: torch.dtype) -> str:
-    return f"{WORKSPACE}_{NAMES[dtype]}"
-
-
-def state_of(fold: Reduction) -> list[Scalar]:
-    if len(fold.values) == 1:
-        return [fold]
-    return [Apply(name, (fold,), v.dtype) for name, v in zip(FIELDS, fold.values, strict=False)]
+        buffer = Buffer(f"work_{NAMES[value.dtype]}", Role.WORKSPACE, value.dtype, 0)
+        start = self.sizes.get(buffer, 0)
+        self.sizes[buffer] = start + ceil_div(volume(axes), _ALIGNMENT) * _ALIGNMENT
+        return Store(buffer, start + flatten(axes), value)
 
 
 def split(
@@ -54,14 +43,14 @@ def split(
     The section has one sweep and more than `chunk` elements to reduce. If it is mixed, this is
     done to its columns alone.
     """
-    across = list(section.reduced_sets[-1])
-    if section.kind == "mixed":
+    across = list(section.form.groups[-1])
+    if isinstance(section.form, Mixed):
         section, rows = section.flattened(across, "row")
         across = [rows]  # type: ignore[list-item]
     else:
         while len(across) > 1 and sizes.at_most(across[-1].extent, chunk):
             chunk //= max(1, sizes.ceiling(across.pop().extent))
-    over = set(section.reduced_sets[-1])
+    over = set(section.form.groups[-1])
     tiled, *halves = section.tiled(across[-1], chunk)
     chunks = {*across[:-1], halves[0]}
     within = (over - set(across) | {halves[1]}) & set(tiled.axes)
@@ -71,7 +60,8 @@ def split(
     for fold in tiled.reductions:
         if within <= set(fold.over):
             state = state_of(reduction(fold.op, fold.values, within, kept))
-            stores, loads = zip(*(workspace.place(each, kept) for each in state), strict=True)
+            stores = [workspace.place(each, kept) for each in state]
+            loads = [store.read_back() for store in stores]
             partials += stores
             whole = reduction(fold.op, loads, chunks, fold.kept)
             finished[fold] = whole if whole.over else loads[0]
@@ -105,18 +95,21 @@ def _first_sweep(section: Section, workspace: Workspace) -> tuple[Section, Secti
     now = [
         store
         for store in section.stores
-        if not is_in_place(store) and (is_result(store) or not depth[store])
+        if not store.in_place and (is_result(store) or not depth[store])
         if store.axes in (set(kept), set(section.axes))
     ]
     later = [store for store in section.stores if store not in now]
     places = {term: workspace.place(term, kept) for term in frontier(later, is_result)}
-    loaded = Rewriter({term: load for term, (_, load) in places.items()})
-    stage = section.with_stores([*now, *(store for store, _ in places.values())])
+    loaded = Rewriter({term: store.read_back() for term, store in places.items()})
+    stage = section.with_stores([*now, *places.values()])
     return stage, section.with_stores(map(loaded, later))
 
 
 def by_level(section: Section) -> list[Section]:
-    """Loops that make each store once. A larger one may read what a smaller one overwrites."""
+    """A loop for each set of axes that is stored to, so that no element is stored twice.
+
+    Larger loops come first: in `y = x * total; total += 1`, the first reads the old total.
+    """
 
     def level(store: Store) -> tuple[int, list[str]]:
         return -len(store.axes), sorted(map(str, store.axes))
@@ -126,7 +119,9 @@ def by_level(section: Section) -> list[Section]:
 
 
 def repeats_a_write_in_place(section: Section) -> bool:
-    """It can come to that when simplification removes the reduction that a store stood beside."""
-    everything = set(section.axes)
-    levels = [everything, *(everything.difference(over) for over in section.reduced_sets)]
-    return any(is_in_place(store) and store.axes not in levels for store in section.stores)
+    """Whether one nest would update an element more than once.
+
+    `total.add_(x.sum(1))` is made once for each row. If the sum is then simplified away, the
+    nest is a plain loop over all of `x`, and no part of it runs once for each row.
+    """
+    return any(s.in_place and not section.form.visits_once(s.axes) for s in section.stores)

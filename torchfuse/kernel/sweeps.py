@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from torchfuse.ir.scalar import Apply, Load, Reduction, Scalar, Store, cost
+from torchfuse.ir.form import Mixed
+from torchfuse.ir.scalar import Apply, Load, Reduction, Scalar, cost
 from torchfuse.ir.term import Term, walk
-from torchfuse.kernel.section import Section, is_in_place
+from torchfuse.kernel.memory import Store
+from torchfuse.kernel.section import Section
 
 #: A load and this many instructions are quicker to repeat than to store and load again.
 _CHEAP_TO_REPEAT = 2
@@ -20,7 +22,7 @@ class Sweep:
     #: In a mixed section: stores of a reduction down the columns, which each row adds to.
     columns: list[Store] = field(default_factory=list)
     #: What it computes and later sweeps use.
-    kept: list[Scalar] = field(default_factory=list)
+    carried: list[Scalar] = field(default_factory=list)
 
     @property
     def roots(self) -> list[Term]:
@@ -50,7 +52,7 @@ def plan_sweeps(section: Section) -> tuple[list[Sweep], list[Store]]:
     """The sweeps, and the stores that are made once for each row or column after them."""
     if not section.reductions:
         return [Sweep(stores=list(section.stores))], []
-    depth, reduced = depths(section.stores), set(section.reduced)
+    depth, reduced = depths(section.stores), set(section.form.reduced)
     sweeps = [Sweep() for _ in range(max(depth.values()) + 1)]
     for each in section.reductions:
         if set(each.over) == reduced:
@@ -63,34 +65,40 @@ def plan_sweeps(section: Section) -> tuple[list[Sweep], list[Store]]:
             sweeps[depth[store]].stores.append(store)
     sweeps = [sweep for sweep in sweeps if sweep.roots]
     for sweep in sweeps[:-1]:  # Memory is overwritten only when nothing will read it again.
-        sweeps[-1].stores += filter(is_in_place, sweep.stores)
-        sweep.stores = [store for store in sweep.stores if not is_in_place(store)]
+        sweeps[-1].stores += [store for store in sweep.stores if store.in_place]
+        sweep.stores = [store for store in sweep.stores if not store.in_place]
     return sweeps, [store for store in section.stores if store not in swept]
 
 
 def is_single_sweep(section: Section) -> bool:
-    depth, kept = depths(section.stores), set(section.parallel)
+    """Whether each element is looked at once, as in a sum but not in a softmax."""
+    depth, kept = depths(section.stores), set(section.form.parallel)
     waits = any(depth[store] and not store.axes <= kept for store in section.stores)
-    return section.kind != "mixed" and max(depth.values()) <= 1 and not waits
+    return not isinstance(section.form, Mixed) and max(depth.values()) <= 1 and not waits
 
 
-def keep_between(
+def carry_between(
     sweeps: list[Sweep], varies: Callable[[Term], bool], room: int, load_cost: int
 ) -> None:
-    """Fill in `kept` with up to `room` terms that are costly to compute a second time."""
+    """Fill in `carried` with up to `room` terms that are costly to compute a second time."""
     maker: dict[Term, Sweep] = {}
-    kept: set[Term] = set()
+    carried: set[Term] = set()
     for sweep in sweeps:
         fresh = sweep.terms(maker.__contains__)
         used = [*sweep.roots, *(child for term in fresh for child in term.children)]
         for term in dict.fromkeys(used):
-            if isinstance(term, Apply) and term in maker and term not in kept and len(kept) < room:
-                again = list(walk([term], lambda each: each in kept or not varies(each)))
-                loads = {c for each in again for c in each.children if c in kept}
+            if (
+                isinstance(term, Apply)
+                and term in maker
+                and term not in carried
+                and len(carried) < room
+            ):
+                again = list(walk([term], lambda each: each in carried or not varies(each)))
+                loads = {c for each in again for c in each.children if c in carried}
                 loads.update(each for each in again if isinstance(each, Load))
                 if sum(map(cost, again)) + load_cost * (len(loads) - 1) > _CHEAP_TO_REPEAT:
-                    kept.add(term)
-                    maker[term].kept.append(term)
+                    carried.add(term)
+                    maker[term].carried.append(term)
         maker.update((term, sweep) for term in fresh if varies(term))
 
 

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import replace
 
-from torchfuse.ir.index import Axis, Index, clamp, stride_along
-from torchfuse.ir.scalar import Load, Store
+from torchfuse.ir.index import Axis, stride_along
+from torchfuse.ir.scalar import Load
 from torchfuse.ir.term import Rewriter
-from torchfuse.kernel.section import TILE, Section, Transpose
+from torchfuse.kernel.memory import Access, Buffer, Role, Store, Transpose
+from torchfuse.kernel.section import Section
 
 MAX_TILES = 5
 
 
-def crossing(section: Section, rows: Axis) -> list[Load | Store]:
+def crossing(section: Section, rows: Axis) -> list[Access]:
     """Accesses that are contiguous along `rows`, and strided along the fastest axis."""
     return [
         access
@@ -35,21 +36,16 @@ def through_tiles(section: Section, rows: Axis, capacity: tuple[int, int, int]) 
     corner = Rewriter({rows: 0, columns: 0})
     cell = rows * capacity[2] + columns
 
-    def count(along: Axis) -> Index:
-        limit = section.limit(along)
-        return along.extent if limit is None else clamp(limit, along.extent)
-
     tiles = {
         access: Transpose(
             access.buffer,
-            f"{TILE}{k}",
-            access.dtype,
+            Buffer(f"tile{k}", Role.TILE, access.dtype, capacity[0] * capacity[2]),
             isinstance(access, Store),
             capacity,
             corner(access.offset),
             stride_along(access.offset, columns) or 0,
-            count(rows),
-            count(columns),
+            section.trips(rows),
+            section.trips(columns),
         )
         for k, access in enumerate(crossing(section, rows)[:MAX_TILES])
     }

@@ -12,14 +12,14 @@ from typing import Any
 import torch
 
 from torchfuse import torch_private
-from torchfuse.codegen.cpu import schedule as cpu
-from torchfuse.codegen.gpu import schedule as gpu
-from torchfuse.codegen.schedule import Schedule, all_parameters, c_type
+from torchfuse.codegen.unit import Code, print_kernel
 from torchfuse.errors import BadIndexError, TorchfuseError
-from torchfuse.kernel.build import Kernel, Parameter
+from torchfuse.kernel.build import Kernel
+from torchfuse.kernel.memory import Buffer, Role
 from torchfuse.kernel.size_class import SizeClass
 from torchfuse.runtime import cpp, driver, emulator, rtc
 from torchfuse.runtime.cache import KernelCache
+from torchfuse.schedule import schedule
 from torchfuse.targets import CpuTarget, GpuTarget, Target
 
 _BAD_INDEX = 1
@@ -33,47 +33,42 @@ class Toolchain:
     cache: KernelCache
 
 
-def schedule_for(kernel: Kernel, target: Target, sizes: SizeClass | None = None) -> Schedule:
+def code_for(kernel: Kernel, target: Target, sizes: SizeClass | None = None) -> Code:
     """By default, for the sizes that were traced."""
     sizes = sizes or SizeClass({symbol: symbol.hint for symbol in kernel.symbols})
-    kernel = kernel.with_short_rows_fixed(sizes)
-    if isinstance(target, CpuTarget):
-        return cpu.schedule(kernel, target, sizes)
-    return gpu.schedule(kernel, target, sizes)
+    return print_kernel(kernel, schedule(kernel, target, sizes), target)
 
 
 def launchers(
-    schedules: Mapping[Kernel, Schedule], toolchains: Mapping[torch.device, Toolchain]
+    codes: Mapping[Kernel, Code], toolchains: Mapping[torch.device, Toolchain]
 ) -> dict[Kernel, Callable[..., None]]:
     """Compiled together. Each takes its kernel's parameters, and then its symbols."""
     found = {}
     for device, toolchain in toolchains.items():
-        own = {kernel: each for kernel, each in schedules.items() if kernel.device == device}
+        own = {kernel: each for kernel, each in codes.items() if kernel.device == device}
         entries = _compile(list(own.values()), device, toolchain) if own else []
-        for (kernel, schedule), each in zip(own.items(), entries, strict=True):
-            found[kernel] = _Variant(kernel, schedule, each, toolchain, aligned=True).launch
+        for (kernel, code), each in zip(own.items(), entries, strict=True):
+            found[kernel] = _Variant(kernel, code, each, toolchain, aligned=True).launch
     return found
 
 
-def _compile(
-    schedules: Sequence[Schedule], device: torch.device, toolchain: Toolchain
-) -> list[list[Any]]:
-    """The entry point of each launch of each schedule."""
+def _compile(codes: Sequence[Code], device: torch.device, toolchain: Toolchain) -> list[list[Any]]:
+    """The entry point of each launch of each code."""
     target, cache = toolchain.target, toolchain.cache
-    names = [[each.name + launch.suffix for launch in each.launches] for each in schedules]
-    texts = {each.name: each.text for each in schedules}
+    names = [[each.name + launch.suffix for launch in each.launches] for each in codes]
+    texts = {each.name: each.text for each in codes}
     found: list[Any]
     if isinstance(target, CpuTarget):
-        found = [cpp.load_kernels(schedules[0].prelude, texts, target, cache)] * len(names)
+        found = [cpp.load_kernels(codes[0].prelude, texts, target, cache)] * len(names)
     elif toolchain.emulate:
         wanted = list(dict.fromkeys(name for group in names for name in group))
-        parts = [schedules[0].prelude, *texts.values(), *(f"using tf::{n};" for n in wanted)]
+        parts = [codes[0].prelude, *texts.values(), *(f"using tf::{n};" for n in wanted)]
         found = [emulator.load("\n".join(parts), wanted, cache)] * len(names)
     else:
-        codes = rtc.compile_cached([each.source for each in schedules], target, cache)
+        binaries = rtc.compile_cached([each.source for each in codes], target, cache)
         found = [
-            driver.load(code, group, target, device)
-            for code, group in zip(codes, names, strict=True)
+            driver.load(binary, group, target, device)
+            for binary, group in zip(binaries, names, strict=True)
         ]
     return [[loaded[name] for name in group] for loaded, group in zip(found, names, strict=True)]
 
@@ -84,7 +79,7 @@ class _Variant:
     def __init__(
         self,
         kernel: Kernel,
-        schedule: Schedule,
+        code: Code,
         entries: list[Any],
         toolchain: Toolchain,
         aligned: bool,
@@ -93,9 +88,8 @@ class _Variant:
         self._toolchain = toolchain
         self._next: _Variant | None = None
         self._compiling = threading.Lock()
-        parameters = list(all_parameters(kernel, schedule.workspaces).values())
-        layout = "".join({"f64": "d", "i64": "q"}.get(c_type(p), "Q") for p in parameters)
-        layout += "q" * isinstance(toolchain.target, CpuTarget)
+        layout = "".join(map(_struct_format, (*kernel.parameters, *code.workspaces)))
+        layout += "q" * (len(kernel.symbols) + isinstance(toolchain.target, CpuTarget))
         self._namespace: dict[str, Any] = {
             **{f"entry{k}": entry for k, entry in enumerate(entries)},
             "otherwise": self._compile_next,
@@ -108,8 +102,8 @@ class _Variant:
             "spans": _spans,
             "fail": partial(_fail, kernel),
         }
-        source = _launcher_source(kernel, schedule, parameters, toolchain, aligned)
-        exec(compile(source, f"<torchfuse {schedule.name}>", "exec"), self._namespace)
+        source = _launcher_source(kernel, code, toolchain, aligned)
+        exec(compile(source, f"<torchfuse {code.name}>", "exec"), self._namespace)
         self.launch: Callable[..., None] = self._namespace["launch"]
 
     def _compile_next(self, *arguments: Any) -> None:
@@ -118,41 +112,43 @@ class _Variant:
             if self._next is None:
                 values = dict(zip(kernel.symbols, arguments[len(kernel.parameters) :], strict=True))
                 given = zip(kernel.parameters, arguments, strict=False)
-                aligned = not any(a.data_ptr() % 16 for p, a in given if p.form == "tensor")
-                schedule = schedule_for(kernel, toolchain.target, SizeClass(values, aligned))
-                [entries] = _compile([schedule], kernel.device, toolchain)
-                self._next = _Variant(kernel, schedule, entries, toolchain, aligned)
+                aligned = not any(a.data_ptr() % 16 for p, a in given if not p.by_value)
+                code = code_for(kernel, toolchain.target, SizeClass(values, aligned))
+                [entries] = _compile([code], kernel.device, toolchain)
+                self._next = _Variant(kernel, code, entries, toolchain, aligned)
                 self._namespace["otherwise"] = self._next.launch
         self._next.launch(*arguments)
 
 
-def _launcher_source(
-    kernel: Kernel,
-    schedule: Schedule,
-    parameters: list[Parameter],
-    toolchain: Toolchain,
-    aligned: bool,
-) -> str:
+def _struct_format(buffer: Buffer) -> str:
+    if not buffer.by_value:
+        return "Q"
+    return "d" if buffer.dtype.is_floating_point else "q"
+
+
+def _launcher_source(kernel: Kernel, code: Code, toolchain: Toolchain, aligned: bool) -> str:
     arguments = ", ".join([*(each.name for each in kernel.parameters), *map(str, kernel.symbols)])
-    tensors = [each.name for each in parameters if each.form == "tensor"]
-    own = [each.name for each in kernel.parameters if each.form == "tensor"]
+    own = [each.name for each in kernel.parameters if not each.by_value]
+    tensors = [*own, *(each.name for each in code.workspaces)]
     lines = [f"{name}_at = {name}.data_ptr()" for name in own]
-    guards = list(schedule.guards)
+    guards = list(code.guards)
     if isinstance(toolchain.target, GpuTarget):
         low_bits = " | ".join(f"{name}_at" for name in own)
         guards.append(f"({low_bits}) & 15 {'==' if aligned else '!='} 0")
     if guards:
         lines += [f"if not ({' and '.join(guards)}):", f"    return otherwise({arguments})"]
-    for name, (dtype, size) in zip(tensors[len(own) :], schedule.workspaces.items(), strict=True):
-        lines += [f"{name} = empty({size}, dtype={dtype})", f"{name}_at = {name}.data_ptr()"]
-    spelling = {"tensor": "{}_at", "host tensor": "{}.item()"}
-    packed = [spelling.get(each.form, "{}").format(each.name) for each in parameters]
+    for work, size in code.workspaces.items():
+        lines += [f"{work} = empty({size}, dtype={work.dtype})", f"{work}_at = {work}.data_ptr()"]
+    spelling = {Role.NUMBER: "{}", Role.HOST_TENSOR: "{}.item()"}
+    buffers = (*kernel.parameters, *code.workspaces)
+    packed = [spelling.get(each.role, "{}_at").format(each) for each in buffers]
+    packed += map(str, kernel.symbols)
     if isinstance(toolchain.target, CpuTarget):
         packed.append("threads()")
         run = ["if status := entry0(packed): fail(status)"]
     else:
         run = []
-        for k, launch in enumerate(schedule.launches):
+        for k, launch in enumerate(code.launches):
             start = f"entry{k}({launch.blocks}, {launch.threads}, packed"
             checked = f"{start}, spans({', '.join(tensors)}))"
             emulated = f"if {launch.blocks} and (status := {checked}): fail(status)"
@@ -160,7 +156,7 @@ def _launcher_source(
     lines += [
         f"packed = pack({', '.join(packed)})",
         f"if {torch_private.is_profiling_source()}:",
-        f"    with profiler_range('torchfuse::{schedule.name}'):",
+        f"    with profiler_range('torchfuse::{code.name}'):",
         *(f"        {line}" for line in run),
         "    return",
         *run,

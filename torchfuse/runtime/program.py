@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx
 
 from torchfuse import torch_private
-from torchfuse.codegen.schedule import Schedule
+from torchfuse.codegen.unit import Code
 from torchfuse.frontend import streams
 from torchfuse.frontend.aliasing import is_aten
 from torchfuse.frontend.builder import whole
@@ -44,7 +44,7 @@ class Program:
     source: str
     #: What the source names. Each `Kernel` among them stands for its launcher.
     constants: dict[str, Any]
-    schedules: dict[Kernel, Schedule]
+    schedules: dict[Kernel, Code]
     toolchains: dict[torch.device, Toolchain]
     #: For a backward graph, whose inputs may turn out not to be plain memory.
     unfused: Unfused | None = None

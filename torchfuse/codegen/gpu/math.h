@@ -80,6 +80,7 @@ TF_INLINE f32 maximum(f32 a, f32 b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 }
+TF_INLINE f32 larger(f32 a, f32 b) { return maximum(a, b); }
 TF_INLINE f32 minimum(f32 a, f32 b) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;

@@ -78,7 +78,7 @@ template <bool Aligned, class S, int N> TF_INLINE void store(S* to, const Pack<S
 // The block copies from[r + c * column_stride] to tile[r * PITCH + c], then meets at a barrier.
 // Before a tile is filled a second time, its readers need a barrier of their own.
 template <int THREADS, int ROWS, int COLUMNS, int PITCH, class S>
-TF_INLINE void stage_in(S* tile, const S* from, i64 column_stride, int rows, int columns) {
+TF_INLINE void tile_in(S* tile, const S* from, i64 column_stride, int rows, int columns) {
   constexpr int STEPS = (ROWS * COLUMNS + THREADS - 1) / THREADS;
   S held[STEPS] = {};  // every load is issued before the first one is waited for
 #pragma unroll
@@ -98,7 +98,7 @@ TF_INLINE void stage_in(S* tile, const S* from, i64 column_stride, int rows, int
 
 // The block meets at a barrier, then copies tile[r * PITCH + c] to to[r + c * column_stride].
 template <int THREADS, int ROWS, int COLUMNS, int PITCH, class S>
-TF_INLINE void stage_out(const S* tile, S* to, i64 column_stride, int rows, int columns) {
+TF_INLINE void tile_out(const S* tile, S* to, i64 column_stride, int rows, int columns) {
   constexpr int STEPS = (ROWS * COLUMNS + THREADS - 1) / THREADS;
   __syncthreads();
 #pragma unroll

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import math
-
 import torch
 
 from torchfuse.ir.layout import volume
+from torchfuse.ir.reducers import REDUCERS, State, state_of
 from torchfuse.ir.scalar import Apply, Const, Reduction, Scalar, apply, cast, const, index_value
 from torchfuse.ir.term import Rewriter, find
 from torchfuse.kernel.section import Section
-from torchfuse.kernel.stages import state_of
 
 
 def pair_reductions(section: Section) -> Section:
@@ -23,6 +21,9 @@ def _paired(fold: Reduction) -> dict[Scalar, Scalar] | None:
     def sibling(op: str, *values: Scalar) -> Reduction:
         return Reduction(op, values, fold.over, fold.kept)
 
+    def results(op: str, *element: Scalar) -> State:
+        return REDUCERS[op].finish(state_of(sibling(op, *element)))
+
     def number(value: float) -> Scalar:
         return const(value, fold.dtype)
 
@@ -31,15 +32,14 @@ def _paired(fold: Reduction) -> dict[Scalar, Scalar] | None:
             sibling("max", x),
             sibling("peak", x),
         ):
-            peak, total = state_of(sibling("softmax", x, number(1)))
-            all_masked = apply("eq", peak, number(-math.inf))
-            return {top: peak, fold: apply("where", all_masked, number(math.nan), total)}
+            peak, total = results("softmax", x, number(1))
+            return {top: peak, fold: total}
         case "sum", Apply("mul", (Apply("sub", (x, mean)) as deviation, again)) if (
             again is deviation
             and fold.dtype.is_floating_point
             and mean is apply("div", sibling("sum", x), index_value(volume(fold.over), x.dtype))
         ):
-            centre, squares, _ = state_of(sibling("variance", x, number(0), number(1)))
+            centre, squares, _ = results("variance", x, number(0), number(1))
             # Both sums are about `mean`, which misses the true centre by a rounding error.
             error, n = apply("sub", centre, mean), index_value(volume(fold.over), x.dtype)
             return {
@@ -55,6 +55,6 @@ def _paired(fold: Reduction) -> dict[Scalar, Scalar] | None:
                 if x.dtype.is_floating_point:
                     expected = apply("bit_or", expected, apply("ne", x, x))
                 if found is expected and extreme in (sibling("max", x), sibling("min", x)):
-                    best = sibling(f"arg{extreme.op}", x, cast(place, torch.int64))
-                    return {fold: cast(state_of(best)[1], place.dtype)}
+                    _, best = results(f"arg{extreme.op}", x, cast(place, torch.int64))
+                    return {fold: cast(best, place.dtype)}
     return None

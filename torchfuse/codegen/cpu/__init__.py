@@ -1,1 +1,0 @@
-"""The vectorised, threaded CPU target."""

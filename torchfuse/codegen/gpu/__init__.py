@@ -1,1 +1,0 @@
-"""The CUDA and HIP targets."""

@@ -1,0 +1,267 @@
+"""Prints the statements of one function, for any target."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from torchfuse.codegen.expressions import Dialect, Expressions
+from torchfuse.codegen.scopes import Scopes
+from torchfuse.codegen.spelling import braced, call, parameter_type, state_type, value_type
+from torchfuse.ir.dtypes import NAMES
+from torchfuse.ir.index import Axis, Symbol
+from torchfuse.ir.reducers import FIELDS, REDUCERS
+from torchfuse.ir.term import axes_of
+from torchfuse.kernel.memory import Buffer, Role, Store, Transpose
+from torchfuse.schedule.statements import (
+    Assign,
+    Barrier,
+    Binding,
+    Block,
+    Body,
+    Declare,
+    For,
+    Function,
+    HelperCall,
+    If,
+    LaneReduce,
+    Let,
+    Method,
+    MovePack,
+    Pack,
+    Prefetch,
+    SharedSlots,
+    Statement,
+    Variable,
+    Vector,
+    Write,
+    changed_by,
+    every,
+)
+
+_PRAGMAS = {Binding.ROLLED: "#pragma unroll 1\n", Binding.UNROLLED: "#pragma unroll\n"}
+
+
+def print_function(
+    function: Function, name: str, dialect: Dialect
+) -> tuple[str, dict[Buffer | Symbol, str]]:
+    """Also gives what it takes after its block or worker, with its own name for each."""
+    printer = _Printer(dialect, function.lanes, Scopes(_changed_in(function.body)))
+    printer.body(function.body)
+    storage = "__shared__" if dialect.on_gpu else "alignas(64)"
+    lines = [f"{storage} {NAMES[t.dtype]} {t.name}[{t.extent}];" for t in printer.tiles]
+    lines += printer.scopes.close()
+    declared = [f"{_argument_type(each, dialect)} {own}" for each, own in printer.arguments.items()]
+    if dialect.on_gpu:
+        head = call(f"TF_INLINE void {name}", [f"{dialect.index_type} block", *declared])
+    else:
+        head = call(f"static __attribute__((noinline)) int {name}", ["Worker worker", *declared])
+        lines = ["int status = 0;", *lines, "return status;"]
+    return braced(head, lines), printer.arguments
+
+
+def _argument_type(argument: Buffer | Symbol, dialect: Dialect) -> str:
+    if isinstance(argument, Symbol):
+        return dialect.index_type
+    # With __restrict__, a load may sink past the barrier that comes before another thread's store.
+    shared = dialect.on_gpu and argument.role is Role.IN_PLACE
+    return parameter_type(argument) + " __restrict__" * (not argument.by_value and not shared)
+
+
+def _changed_in(body: Body) -> list[Buffer | str]:
+    return [place for statement in every(body) for place in changed_by(statement)]
+
+
+def _slots_name(slots: SharedSlots) -> str:
+    return "_".join(["shared", *map(value_type, slots.dtypes), str(slots.count)])
+
+
+class _Printer(Expressions):
+    def body(self, body: Body) -> None:
+        for statement in body:
+            if isinstance(statement, Block):
+                # Braces keep apart the names that neighbouring blocks declare.
+                alike = sum(type(each) is type(statement) for each in body)
+                self._block(statement, needs_braces=alike > 1 or statement is not body[-1])
+            else:
+                for line in self._lines(statement):
+                    self.scopes.add(line)
+                self.scopes.change(changed_by(statement))
+
+    def _block(self, block: Block, needs_braces: bool) -> None:
+        scopes, outside = self.scopes, (self.along, self.count)
+        header, start = self._opening(block)
+        scopes.open()
+        if isinstance(block, If):
+            for each in block.guarded:
+                scopes.bind(each, scopes.text(each))
+        elif start is None:
+            scopes.bind(block.axis, block.axis.name)
+        elif start.isdigit() and not isinstance(block, Vector):
+            scopes.bind(block.axis, start)
+        else:
+            scopes.add(f"const {self.dialect.index_type} {block.axis} = {start};")
+            scopes.bind(block.axis, block.axis.name)
+        if isinstance(block, For) and header:  # An iteration sees what the one before changed.
+            scopes.change(_changed_in(block.body))
+        if isinstance(block, Vector):
+            self.along, self.count = block.axis, block.count
+        self.body(block.body)
+        self.along, self.count = outside
+        lines = scopes.close()
+        for line in [braced(header, lines)] if header or needs_braces else lines:
+            scopes.add(line)
+
+    def _opening(self, block: Block) -> tuple[str, str | None]:
+        """A block's header, and the value of its axis unless the header gives it one."""
+        kind, value = self.dialect.index_type, self.value
+        match block:
+            case If(conditions):
+                return f"if ({' && '.join(map(value, conditions))})", None
+            case Vector(_, start) | Let(_, start, _, None):
+                return "", self.inline(start)
+            case Let(_, index, _, when):
+                assert when is not None
+                return "", f"{value(when)} ? {value(index)} : 0"
+            case For(_, _, Binding.BLOCKS):
+                return "", None
+            case For(axis, _, Binding.THREADS):  # The remainder tells the compiler its range.
+                return "", f"threadIdx.x % {axis.extent}"
+            case For(Axis(extent=1), _, Binding.UNROLLED):
+                return "", "0"
+            case For(axis, _, Binding.TASKS):
+                tasks = value(axis.extent)
+                self.scopes.add(
+                    f"const i64 begin = worker.begin({tasks}), end = worker.end({tasks});"
+                )
+                self.scopes.add("if (begin >= end) return 0;")
+                return f"for (i64 {axis} = begin; {axis} < end; ++{axis})", None
+        assert isinstance(block, For)
+        axis, stop = block.axis, block.axis.extent if block.stop is None else block.stop
+        advance = f"++{axis}" if block.step == 1 else f"{axis} += {block.step}"
+        loop = f"for ({kind} {axis} = {value(block.start)}; {axis} < {value(stop)}; {advance})"
+        return _PRAGMAS.get(block.binding, "") + loop, None
+
+    def _lines(self, statement: Statement) -> Sequence[str]:
+        match statement:
+            case Declare():
+                return [self._declaration(statement)]
+            case Assign((variable,), (value,)):
+                return [self._assignment(variable, self.inline(value))]
+            case Assign(variables, values):
+                return [*map(self._assignment, variables, [*map(self.value, values)])]
+            case Write(stores):
+                for store in stores:
+                    self.value(store.value)
+                return [*map(self._store, stores)]
+            case Prefetch(load):
+                return [f"prefetch({self.name_of(load.buffer)}, {self.value(load.offset)});"]
+            case MovePack():
+                return [self._move(statement)]
+            case Transpose():
+                return [self._transpose(statement)]
+            case Barrier():
+                return ["__syncthreads();"]
+            case LaneReduce(reducer, result, vector):
+                combine = self._combiner(reducer, [result.dtype])
+                return [f"const auto {result.name} = fold({self.inline(vector)}, {combine});"]
+            case SharedSlots(dtypes, count):
+                buffer = f"shared_buffer<{state_type(dtypes)}, {count}>()"
+                return [f"auto* {_slots_name(statement)} = {buffer};"]
+            case HelperCall():
+                return self._helper_call(statement)
+        raise AssertionError(f"the cross-thread pass has left {statement}")
+
+    def _declaration(self, declare: Declare) -> str:
+        variable, initial = declare.variable, declare.initial
+        if self.lanes and initial:
+            return f"auto {variable.name} = {self.vector(initial)};"
+        extents = [each.extent for each in variable.at if isinstance(each, Axis)]
+        kind = value_type(variable.dtype)
+        if isinstance(variable, Pack):
+            kind = f"Pack<{NAMES[variable.dtype]}, {extents.pop()}>"
+        head = f"{kind} {variable.name}{''.join(f'[{extent}]' for extent in extents)}"
+        if initial is None:
+            return f"{head};"
+        text = self.value(initial)
+        return f"{head};\nfill({variable.name}, {text});" if extents else f"{head} = {text};"
+
+    def _assignment(self, variable: Variable, text: str) -> str:
+        if not isinstance(variable, Pack):
+            return f"{self.element(variable)} = {text};"
+        lane = self.value(variable.at[-1])
+        return f"{self.element(variable)}[{lane}] = narrow<{NAMES[variable.dtype]}>({text});"
+
+    def _store(self, store: Store) -> str:
+        buffer, offset = store.buffer, store.offset
+        if buffer.is_tile and self.dialect.on_gpu:
+            narrowed = f"narrow<{NAMES[buffer.dtype]}>({self.value(store.value)})"
+            return f"{self.name_of(buffer)}[{self.value(offset)}] = {narrowed};"
+        if not self.varies(offset):
+            return f"write({self.address(buffer, offset)}, {self.value(store.value)});"
+        vector = self.vector(store.value)
+        if self.is_contiguous(offset):
+            return f"store({self.address(buffer, offset)}, {vector}{self.counted(buffer)});"
+        return (
+            f"scatter({self.name_of(buffer)}, {vector}, {self.in_use()}, {self.by_lane(offset)});"
+        )
+
+    def _move(self, move: MovePack) -> str:
+        pack, aligned = self.element(move.pack), str(move.aligned).lower()
+        address = self.address(move.buffer, move.offset)
+        if move.is_store:
+            pack = pack if move.pack.dtype == move.buffer.dtype else f"round_to_bf16({pack})"
+            return f"store<{aligned}>({address}, {pack});"
+        [lane] = axes_of(move.pack.at[-1])
+        declared = "const auto " * (len(move.pack.at) == 1)  # An array of packs has a Declare.
+        return f"{declared}{pack} = load<{lane.extent}, {aligned}>({address});"
+
+    def _transpose(self, copy: Transpose) -> str:
+        memory = f"{self.address(copy.buffer, copy.start)}, {self.value(copy.stride)}"
+        tile, rows, columns = self.name_of(copy.tile), *map(self.value, (copy.rows, copy.columns))
+        if self.dialect.on_gpu:
+            shape = ", ".join(map(str, (self.dialect.threads, *copy.capacity)))
+            helper = f"tile_{'out' if copy.is_store else 'in'}<{shape}>"
+            return f"{helper}({tile}, {memory}, {rows}, {columns});"
+        if copy.is_store:
+            return f"transpose({memory}, {tile}, {copy.capacity[2]}, {rows}, {columns});"
+        return f"transpose({tile}, {copy.capacity[2]}, {memory}, {columns}, {rows});"
+
+    def _helper_call(self, helper: HelperCall) -> list[str]:
+        reduce = helper.reduce
+        fields, dtypes = [*map(self.element, reduce.state)], [each.dtype for each in reduce.state]
+        shape = f"{reduce.stride}, " * (helper.method is Method.DISCRETE) + str(reduce.threads)
+        state = fields[0] if len(fields) == 1 else f"{state_type(dtypes)}{{{', '.join(fields)}}}"
+        shared = f"{_slots_name(helper.shared)}, " if helper.shared else ""
+        combine = self._combiner(reduce.reducer, dtypes)
+        whole = f"{helper.method.value}_reduce<{shape}>({state}, {shared}{combine})"
+        if len(fields) == 1:
+            return [f"{state} = {whole};"]
+        name = self.fresh("whole")
+        taken = (f"{field} = {name}.{part};" for field, part in zip(fields, FIELDS, strict=False))
+        return [f"const auto {name} = {whole};", *taken]
+
+    def _combiner(self, reducer: str, dtypes: Sequence[torch.dtype]) -> str:
+        return combiner(reducer, dtypes, self.dialect, self.lanes)
+
+
+def combiner(
+    reducer: str, dtypes: Sequence[torch.dtype], dialect: Dialect, lanes: Axis | None = None
+) -> str:
+    """A reducer's `combine` as a lambda, of two states or of two CPU vectors."""
+    inner, several = Expressions(dialect, lanes, Scopes(())), len(dtypes) > 1
+    a, b = (
+        tuple(
+            Variable(side + f".{field}" * several, dtype, (lanes,) if lanes else ())
+            for field, dtype in zip(FIELDS, dtypes, strict=False)
+        )
+        for side in "ab"
+    )
+    fields = ", ".join(
+        map(inner.value if several else inner.inline, REDUCERS[reducer].combine(a, b))
+    )
+    result = f"return {state_type(dtypes)}{{{fields}}};" if several else f"return {fields};"
+    lines = inner.scopes.close()
+    head = "[](auto a, auto b)"
+    return braced(head, [*lines, result]) if lines else f"{head} {{ {result} }}"

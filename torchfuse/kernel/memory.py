@@ -1,0 +1,105 @@
+"""The memory that a kernel works on, and the ways that it writes to it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, TypeAlias
+
+import torch
+
+from torchfuse.ir.index import Index
+from torchfuse.ir.scalar import Load, Scalar
+from torchfuse.ir.term import Term
+
+
+class Role(Enum):
+    INPUT = "input"
+    OUTPUT = "output"
+    #: Read, and then overwritten.
+    IN_PLACE = "in place"
+    #: Passes partial results from one stage to the next.
+    WORKSPACE = "workspace"
+    #: An array of the kernel's own: on the stack, or in a GPU's shared memory.
+    TILE = "tile"
+    #: A Python number, and a 0-d CPU tensor that a GPU reads. Both are passed by value.
+    NUMBER = "number"
+    HOST_TENSOR = "host tensor"
+
+
+@dataclass(eq=False, repr=False)
+class Buffer(Term):
+    name: str
+    role: Role
+    dtype: torch.dtype
+    #: The elements in a tile. Other buffers are the caller's, and have 0.
+    extent: int
+
+    @property
+    def by_value(self) -> bool:
+        return self.role in (Role.NUMBER, Role.HOST_TENSOR)
+
+    @property
+    def is_tile(self) -> bool:
+        return self.role is Role.TILE
+
+    @property
+    def in_global_memory(self) -> bool:
+        return not (self.by_value or self.is_tile)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclass(eq=False, repr=False)
+class Store(Term):
+    buffer: Buffer
+    offset: Index
+    value: Scalar
+
+    @property
+    def children(self) -> Sequence[Any]:
+        return self.offset, self.value
+
+    def rebuild(self, children: Sequence[Any]) -> Store:
+        return Store(self.buffer, *children)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.value.dtype
+
+    @property
+    def in_place(self) -> bool:
+        return self.buffer.role is Role.IN_PLACE
+
+    def read_back(self) -> Load[Buffer]:
+        return Load(self.buffer, self.offset, self.dtype)
+
+    def __repr__(self) -> str:
+        return f"{self.buffer}[{self.offset}] = {self.value}"
+
+
+Access: TypeAlias = "Load[Buffer] | Store"
+
+
+@dataclass(eq=False, repr=False)
+class Transpose(Term):
+    """Copies between `buffer[start + row + column * stride]` and `tile[row * pitch + column]`."""
+
+    buffer: Buffer
+    tile: Buffer
+    is_store: bool
+    #: Of the tile: its rows, columns and pitch.
+    capacity: tuple[int, int, int]
+    start: Index
+    stride: Index
+    rows: Index
+    columns: Index
+
+    @property
+    def children(self) -> Sequence[Index]:
+        return self.start, self.stride, self.rows, self.columns
+
+    def rebuild(self, children: Sequence[Index]) -> Transpose:
+        return Transpose(self.buffer, self.tile, self.is_store, self.capacity, *children)

@@ -1,0 +1,83 @@
+"""The parts of scheduling that every target and form shares."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import zip_longest
+from typing import Any, TypeVar
+
+from torchfuse.ir.index import Axis, Index, evaluate
+from torchfuse.ir.layout import volume
+from torchfuse.ir.scalar import Load, Scalar
+from torchfuse.ir.term import Rewriter, Term, axes_of
+from torchfuse.kernel.section import Section
+from torchfuse.kernel.size_class import SizeClass
+from torchfuse.kernel.stages import Workspace, repeats_a_write_in_place, unfuse
+from torchfuse.kernel.sweeps import plan_sweeps
+
+Nest = TypeVar("Nest")
+
+
+def in_stages(
+    sections: Iterable[Section],
+    workspace: Workspace,
+    schedule: Callable[[Section], Sequence[Nest | Section]],
+) -> list[list[Nest]]:
+    """Sections are independent, so the first nests of all run together, then the second ones.
+
+    `schedule` gives what runs for a section, in order: nests, and sections still to be scheduled.
+    """
+
+    def nests(pieces: Iterable[Nest | Section]) -> Iterator[Nest]:
+        for piece in pieces:
+            yield from nests(schedule(piece)) if isinstance(piece, Section) else [piece]
+
+    chains = [
+        list(nests(unfuse(each, workspace) if repeats_a_write_in_place(each) else [each]))
+        for each in sections
+    ]
+    return [[nest for nest in stage if nest] for stage in zip_longest(*chains)]
+
+
+class Places:
+    """Where a nest has left the terms that it computed, for its later statements to read."""
+
+    def __init__(self, places: Mapping[Any, Scalar] | None = None) -> None:
+        self._places = dict(places or {})
+        #: Rewrites a term to read them there.
+        self.resolve = Rewriter(self._places)
+
+    def __contains__(self, term: Term) -> bool:
+        return term in self._places
+
+    def __or__(self, more: Mapping[Any, Scalar]) -> Places:
+        return Places({**self._places, **more}) if more else self
+
+
+class Names:
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+
+    def fresh(self, stem: str) -> str:
+        self._counts[stem] += 1
+        return f"{stem}{self._counts[stem] - 1}"
+
+
+def bytes_moved(section: Section, sizes: SizeClass, rereads: bool = False) -> int:
+    """By a nest's loads and stores. It `rereads` if a row is too long to stay close at hand."""
+    accesses = section.accesses
+    if rereads:
+        swept = [term for sweep in plan_sweeps(section)[0] for term in sweep.terms()]
+        again = [t for t in swept if isinstance(t, Load) and section.form.covers(t.axes)]
+        accesses = [*(each for each in accesses if each not in again), *again]
+    return sum(_points(axes_of(a.offset), section, sizes) * a.dtype.itemsize for a in accesses)
+
+
+def _points(axes: frozenset[Axis], section: Section, sizes: SizeClass) -> int:
+    whole: Index = 1
+    for position, limit in section.limits:
+        if axes_of(position) <= axes:  # Count a tiled axis by its own length, not by whole tiles.
+            whole *= Rewriter(dict.fromkeys(axes_of(limit), 0))(limit)
+            axes -= axes_of(position, limit)
+    return evaluate(whole * volume(axes), sizes.values)

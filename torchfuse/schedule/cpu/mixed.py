@@ -1,0 +1,28 @@
+"""Rows and columns on the CPU: one pass, in which each chunk of rows adds into its own columns."""
+
+from __future__ import annotations
+
+from torchfuse.ir.layout import volume
+from torchfuse.ir.reducers import identity_of
+from torchfuse.kernel.memory import Store
+from torchfuse.kernel.section import Section
+from torchfuse.kernel.stages import split, unfuse
+from torchfuse.kernel.sweeps import column_reduction
+from torchfuse.schedule.cpu import columns, rows
+from torchfuse.schedule.cpu.task import Machine, Pieces, Task
+
+
+def schedule(section: Section, machine: Machine) -> Pieces:
+    if not rows.stay_whole(section, machine):
+        return unfuse(section, machine.workspace)
+    count = machine.sizes.floor(volume(section.form.parallel), 128, 512)
+    chunk = max(8, min(columns.CHUNK, count // 8))
+    partials, total = split(section, chunk, machine.sizes, machine.workspace)
+    along, down = partials.form.groups
+    task = Task(partials, machine, along[:-1], down)
+    cleared = [
+        Store(store.buffer, store.offset, *identity_of(column_reduction(store)))
+        for sweep in task.sweeps
+        for store in sweep.columns
+    ]
+    return [rows.nest(task, before=task.loops(task.middle, task.write_all(cleared))), total]

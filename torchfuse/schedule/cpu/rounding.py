@@ -1,0 +1,43 @@
+"""Rounding to bfloat16 takes two instructions fewer where it need not look for a NaN."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+
+from torchfuse.ir.scalar import Apply, Load, Reduction
+from torchfuse.ir.term import Rewriter, Term
+from torchfuse.kernel.section import Section
+
+#: These give a NaN operand back, or the default NaN.
+_KEEP_NAN_BITS = """
+    add sub mul div fma neg abs sqrt maximum minimum where cast sum max peak min
+    exp exp_nonpositive sigmoid tanh erf normal_cdf
+""".split()
+
+
+def with_cheap_rounding(section: Section) -> Section:
+    """Plain rounding turns a NaN into a number only if its low 16 bits are set.
+
+    A NaN that came from a bfloat16 through the usual arithmetic has none set: it is clean.
+    """
+    if all(each.dtype != torch.bfloat16 for each in section.scalars):
+        return section
+    dirty: set[Term] = set()
+
+    def visit(term: Term) -> Term:
+        dtype = getattr(term, "dtype", torch.int64)
+        match term:
+            case Apply("cast", (wide,), torch.bfloat16) if wide not in dirty:
+                return Apply("round_clean_bf16", (wide,), dtype)
+            case _ if dtype == torch.bfloat16 or not dtype.is_floating_point:
+                pass
+            case Load():
+                dirty.add(term)
+            case Apply(op) | Reduction(op):
+                if op not in _KEEP_NAN_BITS or not dirty.isdisjoint(term.children):
+                    dirty.add(term)
+        return term
+
+    return replace(section, stores=tuple(map(Rewriter({}, visit), section.stores)))

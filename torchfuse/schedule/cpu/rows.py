@@ -1,0 +1,181 @@
+"""Rows on the CPU: each is swept in cache, into vector accumulators."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import torch
+
+from torchfuse.ir.index import Axis, Index, ceil_div, stride_along
+from torchfuse.ir.layout import volume
+from torchfuse.ir.reducers import REDUCERS, identity_of
+from torchfuse.ir.scalar import Apply, Load, Reduction, Scalar, apply, cast
+from torchfuse.kernel.memory import Store
+from torchfuse.kernel.section import Section
+from torchfuse.kernel.stages import split, unfuse
+from torchfuse.kernel.sweeps import Sweep, is_single_sweep
+from torchfuse.kernel.transposes import MAX_TILES, crossing, through_tiles
+from torchfuse.schedule.cpu import columns
+from torchfuse.schedule.cpu.task import (
+    CACHED_ROW,
+    TILE_SIDE,
+    Machine,
+    Nest,
+    Pieces,
+    Task,
+    in_tiles,
+    without_reductions,
+)
+from torchfuse.schedule.cpu.vectors import SUM_BLOCK
+from torchfuse.schedule.statements import (
+    Assign,
+    Below,
+    Body,
+    Declare,
+    For,
+    LaneReduce,
+    Statement,
+    Variable,
+)
+
+#: Elements in one chunk of a row that is split.
+_CHUNK = 1 << 14
+_LONGEST = 1 << 20
+#: With no more rows than this, long ones are shared between threads.
+_FEW_ROWS = 4
+#: Past this many blocks in a sum, their own sum would drift in float32.
+_FEW_BLOCKS = 64
+
+
+def schedule(section: Section, machine: Machine) -> Pieces:
+    if side_by_side := _across_lanes(section, machine):
+        return [side_by_side]
+    if stay_whole(section, machine):
+        return [nest(Task(section, machine, section.form.reduced[:-1]))]
+    if not is_single_sweep(section):
+        return unfuse(section, machine.workspace)
+    partials, total = split(section, _CHUNK, machine.sizes, machine.workspace)
+    return [nest(Task(partials, machine, partials.form.reduced[:-1])), total]
+
+
+def stay_whole(section: Section, machine: Machine) -> bool:
+    """Whether one thread takes each row: they are short, or there are enough to go round."""
+    length, count, at_most = (
+        volume(section.form.reduced),
+        volume(section.form.parallel),
+        machine.sizes.at_most,
+    )
+    return at_most(length, 2 * _CHUNK) or (
+        at_most(length, _LONGEST) and not at_most(count, _FEW_ROWS)
+    )
+
+
+def nest(task: Task, before: Body = ()) -> Nest:
+    """Each task runs `before`, and then takes its rows one by one."""
+    padded, again = volume(task.middle) * task.vectors.pitch, not is_single_sweep(task.section)
+    cached = again and task.sizes.at_most(padded, CACHED_ROW)
+    capacity = (padded if isinstance(padded, int) else CACHED_ROW) if cached else 0
+    row = [*task.each_sweep(_sweep, capacity), *task.write(task.last_stores)]
+    return task.nest([*before, *task.loops(task.down, row)], rereads=again and not cached)
+
+
+def _across_lanes(section: Section, machine: Machine) -> Nest | None:
+    """Rows of about one vector are transposed into columns, which need no fold across lanes."""
+    form, short = section.form, machine.target.vector_bytes // 4 * 5 // 4
+    if len(form.reduced) > 1 or not form.parallel:
+        return None
+    [row], across = form.reduced, form.parallel[-1]
+    turned = section.along(across)
+    strided = [a for a in turned.accesses if stride_along(a.offset, across) not in (0, 1)]
+    tiles = crossing(turned, row)
+    if (
+        len(tiles) > MAX_TILES
+        or any(row in each.axes and each not in tiles for each in strided)
+        or not machine.sizes.at_most(row.extent, short)
+        or machine.sizes.at_most(across.extent, 15)
+    ):
+        return None
+    turned, _ = in_tiles(turned, across, TILE_SIDE)
+    turned = through_tiles(turned, row, (short, TILE_SIDE, TILE_SIDE))
+    return columns.nest(turned, machine, short * TILE_SIDE, untiled=section)
+
+
+def _sweep(task: Task, sweep: Sweep, stores: list[Store], ahead: Sequence[Load]) -> Body:
+    """A long sum has two levels: within each block, and then of the blocks."""
+    if not sweep.reductions:
+        return without_reductions(task, sweep, stores, ahead)
+    along, count, copies = task.section.axes[-1], volume(task.middle), task.copies(sweep, 4)
+    is_long = task.least_length > (SUM_BLOCK if isinstance(along.extent, int) else 0)
+    blocked = list(filter(_is_float_sum, sweep.reductions)) if is_long or count != 1 else []
+    many_blocks = not isinstance(count, int) or count > _FEW_BLOCKS
+    totals = {
+        fold: _accumulators(task, fold, 1, many_blocks)
+        if fold in blocked
+        else _accumulators(task, fold, copies)
+        for fold in sweep.reductions
+    }
+    partials = {fold: _accumulators(task, fold, copies) for fold in blocked}
+    block = Axis("block", ceil_div(along.extent, SUM_BLOCK)) if blocked and is_long else None
+    step = partial(_accumulate, task, totals | partials, stores)
+    body = [*_cleared(partials), *task.vectors.loop(step, copies, ahead, block)]
+    for fold, variables in partials.items():
+        [total] = totals[fold]
+        added = apply("add", total, cast(_pairwise(fold, variables), total.dtype))
+        body.append(Assign((total,), (added,)))
+    if block:
+        body = [For(block, body, stop=ceil_div(task.section.trips(along), SUM_BLOCK))]
+    results = {fold: Variable(task.names.fresh(fold.op), fold.dtype, ()) for fold in totals}
+    task.places |= results
+    folds = [
+        LaneReduce(fold.op, results[fold], cast(_pairwise(fold, variables), fold.dtype))
+        for fold, variables in totals.items()
+    ]
+    return [*_cleared(totals), *task.loops(task.middle, body), *folds]
+
+
+def _is_float_sum(fold: Reduction) -> bool:
+    return fold.op == "sum" and fold.dtype.is_floating_point
+
+
+def _accumulators(task: Task, fold: Reduction, copies: int, wide: bool = False) -> list[Variable]:
+    dtype, stem = torch.float64 if wide else fold.dtype, f"{fold.op}_lanes"
+    return [Variable(task.names.fresh(stem), dtype, (task.lanes,)) for _ in range(copies)]
+
+
+def _cleared(accumulators: Mapping[Reduction, list[Variable]]) -> list[Statement]:
+    return [
+        Declare(each, cast(identity_of(fold)[0], each.dtype))
+        for fold, variables in accumulators.items()
+        for each in variables
+    ]
+
+
+def _pairwise(fold: Reduction, parts: Sequence[Scalar]) -> Scalar:
+    if len(parts) == 1:
+        return parts[0]
+    halves = parts[: len(parts) // 2], parts[len(parts) // 2 :]
+    return REDUCERS[fold.op].combine(*((_pairwise(fold, half),) for half in halves))[0]
+
+
+def _accumulate(
+    task: Task,
+    accumulators: Mapping[Reduction, list[Variable]],
+    stores: list[Store],
+    copy: int,
+    count: Index | None,
+) -> Body:
+    body: list[Statement] = []
+    for fold, variables in accumulators.items():
+        [value], total = fold.values, variables[copy]
+        # Squares cannot cancel, so their sum loses nothing by a fused multiply-add.
+        is_square = isinstance(value, Apply) and value.op == "mul" and len({*value.args}) == 1
+        fuses = is_square and _is_float_sum(fold)
+        element = task.places.resolve(value.children[0] if fuses else value)
+        if count is not None:
+            element = apply("where", Below(task.lanes, count), element, *identity_of(fold))
+        if fuses:
+            body.append(Assign((total,), (Apply("add_square", (total, element), fold.dtype),)))
+        else:
+            body.append(Assign((total,), REDUCERS[fold.op].combine((total,), (element,))))
+    return [*body, *task.write(stores)]

@@ -1,0 +1,221 @@
+"""What the CPU's forms share: a nest is cut into tasks, and a task sweeps its part in vectors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torchfuse.ir.dtypes import math_dtype
+from torchfuse.ir.index import Axis, Index, at_most, ceil_div, stride_along
+from torchfuse.ir.layout import flatten, volume
+from torchfuse.ir.reducers import REDUCERS
+from torchfuse.ir.scalar import Load, Reduction, Scalar, cost, total_cost
+from torchfuse.ir.term import Term
+from torchfuse.kernel.memory import Buffer, Role, Store
+from torchfuse.kernel.section import Section, unflattened
+from torchfuse.kernel.size_class import SizeClass
+from torchfuse.kernel.stages import Workspace
+from torchfuse.kernel.sweeps import Sweep, carry_between, column_reduction, plan_sweeps
+from torchfuse.schedule.common import Names, Places, bytes_moved
+from torchfuse.schedule.cpu.rounding import with_cheap_rounding
+from torchfuse.schedule.cpu.vectors import VectorLoop
+from torchfuse.schedule.statements import Binding, Body, For, Function, Let, Statement, Write
+from torchfuse.targets import CpuTarget
+
+#: Rows up to this length carry values between sweeps, and stay in the second-level cache.
+CACHED_ROW = 1 << 16
+#: The side of a tile that is transposed.
+TILE_SIDE = 64
+#: A row of unknown length is unrolled from this length on.
+_SHORT_ROW = 128
+_MAX_CARRIED = 4
+#: Instructions in an unrolled loop body, and the accumulators that registers have room for.
+_UNROLLED_COST, _MAX_ACCUMULATORS = 64, 8
+_WORTH_UNROLLING = 1 << 14
+_WORTH_PREFETCHING = 1 << 17
+
+
+@dataclass(frozen=True)
+class Machine:
+    target: CpuTarget
+    sizes: SizeClass
+    workspace: Workspace
+
+
+@dataclass(frozen=True)
+class Nest:
+    function: Function
+    points: Index
+    instructions: Index
+    bytes_moved: int
+
+
+Pieces = Sequence[Nest | Section]
+#: Gives a sweep's statements, from the stores that it must make and the loads to prefetch.
+SweepSchedule = Callable[["Task", Sweep, list[Store], Sequence[Load]], Body]
+
+
+def in_tiles(section: Section, whole: Axis, size: Index) -> tuple[Section, Axis]:
+    """Also gives the axis within a tile. Tiles are of even size, so the last is not a sliver."""
+    if isinstance(whole.extent, int) and isinstance(size, int):
+        if whole.extent <= size:
+            return section, whole
+        unit = min(size, 16 if whole is section.axes[-1] else 1)
+        size = -(-whole.extent // (-(-whole.extent // size) * unit)) * unit
+    section, _, within = section.tiled(whole, size)
+    assert isinstance(within, Axis)
+    return section, within
+
+
+def lanes_for(section: Section, target: CpuTarget) -> int:
+    """Vectors are as long as the widest type that varies along them allows."""
+    varying = [each for each in section.scalars if not each.axes.isdisjoint(section.axes[-1:])]
+    widest = max([4, *(each.dtype.itemsize for each in (*varying, *section.reductions))])
+    return target.vector_bytes // widest
+
+
+class Task:
+    """Builds one nest. A task is a point of the axes other than `down`, `middle` and the last.
+
+    It takes each point of `down` in turn, and there each sweep loops over `middle` and then, in
+    vectors, over the last axis.
+    """
+
+    def __init__(
+        self,
+        section: Section,
+        machine: Machine,
+        middle: tuple[Axis, ...],
+        down: tuple[Axis, ...] = (),
+    ) -> None:
+        self.section = with_cheap_rounding(section)
+        self.sizes = machine.sizes
+        self.middle = middle
+        self.down = down
+        self.outer = [each for each in section.axes[:-1] if each not in (*middle, *down)]
+        self.lanes = Axis("lane", lanes := lanes_for(section, machine.target))
+        self.vectors = VectorLoop(section, lanes)
+        self.sweeps, self.last_stores = plan_sweeps(self.section)
+        self.places = Places()
+        self.names = Names()
+
+    @property
+    def least_length(self) -> int:
+        """Of the last axis."""
+        return self.sizes.floor(self.section.axes[-1].extent, _SHORT_ROW)
+
+    def varies(self, term: Term) -> bool:
+        """From one lane to the next."""
+        return self.vectors.along in term.axes
+
+    def loops(self, axes: Sequence[Axis], body: Body) -> Body:
+        for each in reversed(axes):
+            body = [For(each, body, stop=self.section.trips(each))]
+        return body
+
+    def write(self, stores: Iterable[Store]) -> Body:
+        resolved = tuple(map(self.places.resolve, stores))
+        return [Write(resolved)] if resolved else []
+
+    def write_all(
+        self, stores: Iterable[Store], copies: int = 1, ahead: Sequence[Load] = ()
+    ) -> Body:
+        """At every point of the last axis."""
+        body = self.write(stores)
+        return self.vectors.loop(lambda *_: body, copies, ahead) if body else []
+
+    def hold(self, term: Scalar, stem: str, size: Index, cell: Index) -> Store:
+        """A store of `term` into a new array."""
+        assert isinstance(size, int)
+        array = Buffer(self.names.fresh(stem), Role.TILE, math_dtype(term.dtype), size)
+        return Store(array, cell, term)
+
+    def read_from(self, held: Mapping[Any, Store]) -> None:
+        """From here on, each term is read back from its store."""
+        self.places |= {term: store.read_back() for term, store in held.items()}
+
+    def copies(self, sweep: Sweep, most: int) -> int:
+        """Unrolling hides latency and the loop's own cost, but takes time to compile."""
+        if at_most(volume(self.section.axes), _WORTH_UNROLLING - 1):
+            return 1
+        body = sweep.terms(lambda term: term in self.places or not self.varies(term))
+        folds = len(sweep.reductions)
+        work = folds + sum(cost(term) + isinstance(term, (Load, Store)) for term in body)
+        room = _UNROLLED_COST // max(work, 1), _MAX_ACCUMULATORS // max(folds, 1)
+        fitting = min(most, *room, self.least_length // self.vectors.lanes)
+        return next(copies for copies in (4, 2, 1) if copies <= max(fitting, 1))
+
+    def each_sweep(self, schedule: SweepSchedule, capacity: int = 0) -> list[Statement]:
+        """Costly values are carried between sweeps in arrays of `capacity` elements, if any."""
+        if capacity:
+            reduced = self.section.form.reduced
+            carry_between(
+                self.sweeps,
+                lambda term: self.varies(term) and term.axes.issuperset(reduced),
+                _MAX_CARRIED,
+                load_cost=2,
+            )
+        cell = flatten(self.middle) * self.vectors.pitch + (self.vectors.along or 0)
+        body: list[Statement] = []
+        for sweep in self.sweeps:
+            held = {term: self.hold(term, "carried", capacity, cell) for term in sweep.carried}
+            stores = [*sweep.stores, *held.values()]
+            stores += [accumulating(column_reduction(store), store) for store in sweep.columns]
+            body += schedule(self, sweep, stores, self._ahead() if sweep is self.sweeps[-1] else [])
+            self.read_from(held)
+        return body
+
+    def _ahead(self) -> list[Load]:
+        """The next row or tile. Memory would stand idle while a row is swept again, and the
+        hardware does not prefetch across tiles.
+        """
+        section, nexts = self.section, [*self.outer, *self.down]
+        if not (nexts and (len(self.sweeps) > 1 or section.transposes)):
+            return []
+        if at_most(volume(section.axes), _WORTH_PREFETCHING - 1):
+            return []
+        along = section.axes[-1]
+        data = [
+            (each.buffer, each.offset)
+            for each in section.accesses
+            if section.form.covers(each.axes) and not each.buffer.is_tile
+        ]
+        if not section.reductions:  # A loop's tiles are square, so the same loops can cover them.
+            data += [
+                (each.buffer, each.start + self.middle[0] * each.stride + along)
+                for each in section.transposes
+            ]
+        return [
+            Load(buffer, offset + step, buffer.dtype)
+            for buffer, offset in data
+            if stride_along(offset, along) == 1 and (step := stride_along(offset, nexts[-1]))
+        ]
+
+    def nest(self, body: Body, untiled: Section | None = None, rereads: bool = False) -> Nest:
+        """`body` is one task. Bytes are counted on the section as it was before it was tiled."""
+        section, untiled = self.section, untiled or self.section
+        tiles_in = [each for each in section.transposes if not each.is_store]
+        body = [*tiles_in, *body, *(each for each in section.transposes if each.is_store)]
+        task = Axis("task", volume(self.outer))
+        for each, index in reversed(unflattened(task, self.outer).items()):
+            body = [Let(each, index, body)]
+        work = total_cost(section.stores) + 2 * len(section.accesses) + 4 * len(section.transposes)
+        return Nest(
+            Function([For(task, body, Binding.TASKS)], self.lanes),
+            volume(untiled.axes),
+            volume(section.axes) * ceil_div(work, self.vectors.lanes),
+            bytes_moved(untiled, self.sizes, rereads),
+        )
+
+
+def accumulating(fold: Reduction, total: Store) -> Store:
+    """Adds the fold's element to what `total` holds so far."""
+    [value] = REDUCERS[fold.op].combine((total.read_back(),), fold.values)
+    return Store(total.buffer, total.offset, value)
+
+
+def without_reductions(
+    task: Task, sweep: Sweep, stores: list[Store], ahead: Sequence[Load]
+) -> Body:
+    return task.loops(task.middle, task.write_all(stores, task.copies(sweep, 2), ahead))

@@ -1,0 +1,76 @@
+"""Loops on a GPU: a few packs for each thread, and shared tiles for transposed operands."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from torchfuse.ir.form import Loop
+from torchfuse.ir.index import axis, fixed
+from torchfuse.kernel.section import Section
+from torchfuse.kernel.size_class import SizeClass
+from torchfuse.kernel.transposes import MAX_TILES, crossing, crossing_axis, through_tiles
+from torchfuse.schedule.common import bytes_moved
+from torchfuse.schedule.gpu.teams import (
+    BLOCK,
+    Machine,
+    Pieces,
+    Teams,
+    as_axis,
+    dealt,
+    streaming_depth,
+    widest_pack,
+)
+
+#: Left for the buffers of the reduction helpers.
+_RESERVED_SHARED_BYTES = 4096
+
+
+def schedule(section: Section, machine: Machine) -> Pieces:
+    teams = _transposing(section, machine) or _flat(section, machine)
+    return [replace(teams, bytes_moved=bytes_moved(section, machine.sizes))]
+
+
+def without_odd_tail(section: Section, sizes: SizeClass) -> Iterator[Section]:
+    """A flat loop of odd length still gets whole packs, if its tail runs beside it."""
+    match section.form:
+        case Loop([whole]):
+            width = widest_pack(section)
+            if not sizes.divides(width, whole.extent) and not sizes.at_most(whole.extent, BLOCK):
+                body = whole.extent // width * width
+                low, high = axis(whole.name, body), axis(whole.name, whole.extent % width)
+                yield section.substituted(whole, low, low)
+                yield section.substituted(whole, body + high, high)
+                return
+    yield section
+
+
+def _flat(section: Section, machine: Machine) -> Teams:
+    """Each block is one team, with a run of the packs."""
+    teams = dealt(section, section.axes, machine.sizes)
+    small = machine.sizes.at_most(teams.element.extent, 2 * machine.full)
+    depth = 1 if small else streaming_depth(section, teams.width)
+    if teams.element not in teams.section.axes:
+        return teams
+    runs, outer, element = teams.section.tiled(teams.element, BLOCK * depth)
+    axes = as_axis(outer, "outer"), as_axis(element, "element"), teams.lane
+    return Teams(runs, *axes, depth=depth)
+
+
+def _transposing(section: Section, machine: Machine) -> Teams | None:
+    """Each block is one team, with a square tile."""
+    rows = crossing_axis(section)
+    if not rows or any(machine.sizes.at_most(a.extent, 7) for a in (rows, section.axes[-1])):
+        return None
+    sizes = [access.dtype.itemsize for access in crossing(section, rows)[:MAX_TILES]]
+    side = 32 if max(sizes) > 2 else 64
+    taken = machine.tile_bytes + side * (side + 1) * sum(sizes)
+    if taken > machine.target.shared_bytes - _RESERVED_SHARED_BYTES:
+        return None
+    machine.tile_bytes = taken
+    section, _, columns = section.tiled(section.axes[-1], side)
+    section, _, row = section.tiled(rows, side)
+    # The odd pitch spreads a column of the tile over all the banks.
+    section = through_tiles(section, as_axis(row, "row"), (side, side, side + 1))
+    teams = dealt(section, [row, columns], machine.sizes)
+    return replace(teams, depth=-(-fixed(teams.element.extent) // BLOCK))

@@ -1,0 +1,86 @@
+"""Turns the accesses that are contiguous along a thread's lanes into moves of whole packs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from torchfuse.ir.index import Axis, by_varying_part, fixed, stride_along
+from torchfuse.ir.scalar import Apply, Load, Reduction, Scalar
+from torchfuse.ir.term import Rewriter, Term, walk
+from torchfuse.kernel.memory import Access, Store
+from torchfuse.kernel.size_class import SizeClass
+from torchfuse.schedule.common import Names, Places
+from torchfuse.schedule.gpu.teams import PACK_BYTES
+from torchfuse.schedule.statements import (
+    Assign,
+    Binding,
+    Body,
+    Declare,
+    For,
+    MovePack,
+    Pack,
+    Statement,
+    Write,
+)
+
+
+class Packs:
+    def __init__(self, lane: Axis, sizes: SizeClass, names: Names) -> None:
+        self.lane = lane
+        self.width = fixed(lane.extent)
+        self._sizes = sizes
+        self._names = names
+
+    def is_contiguous(self, access: Access) -> bool:
+        contiguous = self.width == 1 or stride_along(access.offset, self.lane) == 1
+        return contiguous and access.buffer.in_global_memory
+
+    def each_lane(self, body: Body) -> Body:
+        return [For(self.lane, body, Binding.UNROLLED)]
+
+    def move(self, pack: Pack, access: Access, places: Places) -> MovePack:
+        start = Rewriter({self.lane: 0})(places.resolve(access.offset))
+        unit, sizes = min(self.width, PACK_BYTES // access.dtype.itemsize), self._sizes
+        steps = by_varying_part(start).values()
+        aligned = self.width == 1 or (sizes.aligned and all(sizes.divides(unit, s) for s in steps))
+        return MovePack(pack, access.buffer, start, aligned, isinstance(access, Store))
+
+    def over_lanes(
+        self,
+        places: Places,
+        stores: Sequence[Store],
+        roots: Sequence[Term] = (),
+        work: Callable[[Places], Body] = lambda _: [],
+    ) -> Body:
+        """For each lane of one pack: does `work`, which needs `roots`, and makes `stores`."""
+        before: list[Statement] = []
+        needed = walk([*roots, *stores], lambda t: t in places or isinstance(t, Reduction))
+        for load in [each for each in needed if isinstance(each, Load) and self._is_wide(each)]:
+            pack = self._new("pack", load.dtype)
+            before.append(self.move(pack, load, places))
+            places |= {load: pack}
+        wide = {s: _before_rounding(places.resolve(s.value)) for s in stores if self._is_wide(s)}
+        packs = {store: self._new("result", value.dtype) for store, value in wide.items()}
+        inside = [*work(places)]
+        if wide:
+            inside.append(Assign(tuple(packs.values()), tuple(wide.values())))
+        if narrow := [places.resolve(store) for store in stores if store not in wide]:
+            inside.append(Write(tuple(narrow)))
+        after = [self.move(pack, store, places) for store, pack in packs.items()]
+        return [*before, *map(Declare, packs.values()), *self.each_lane(inside), *after]
+
+    def _is_wide(self, access: Access) -> bool:
+        return self.width != 1 and self.is_contiguous(access)
+
+    def _new(self, stem: str, dtype: torch.dtype) -> Pack:
+        return Pack(self._names.fresh(stem), dtype, (self.lane,))
+
+
+def _before_rounding(value: Scalar) -> Scalar:
+    """A pack is rounded to bfloat16 as it is stored, two lanes at a time."""
+    match value:
+        case Apply("cast", (wide,), torch.bfloat16) if wide.dtype == torch.float32:
+            return wide
+    return value

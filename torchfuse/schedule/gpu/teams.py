@@ -1,0 +1,168 @@
+"""How a section's axes are dealt to teams of threads, and how much of it their registers hold."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from torchfuse.ir.dtypes import math_dtype
+from torchfuse.ir.index import Axis, Index, by_varying_part, fixed, stride_along
+from torchfuse.ir.scalar import Load
+from torchfuse.kernel.section import Section
+from torchfuse.kernel.size_class import SizeClass, power_of_two_above
+from torchfuse.kernel.stages import Workspace
+from torchfuse.kernel.sweeps import carry_between, is_single_sweep, plan_sweeps
+from torchfuse.schedule.common import bytes_moved
+from torchfuse.targets import GpuTarget
+
+#: Threads in a block, unless one team needs more.
+BLOCK = 256
+PACK_BYTES = 16
+#: Packs that a thread asks for at once: enough to cover the latency of memory.
+DEPTH = 4
+#: Elements that one thread adds up in a row, which bounds the rounding error.
+LONGEST_RUN = 2048
+#: Threads on each multiprocessor that keep the memory bus busy.
+_THREADS_TO_FILL = 1024
+#: The share of a thread's registers that may hold data; the rest is for addresses and math.
+_DATA_SHARE = 0.5
+_MAX_RESIDENT_ELEMENTS = 64
+_MAX_CARRIED = 2
+
+
+@dataclass
+class Machine:
+    target: GpuTarget
+    sizes: SizeClass
+    workspace: Workspace
+    largest_team: int
+    #: Shared memory that the kernel's tiles have taken so far.
+    tile_bytes: int = 0
+
+    @property
+    def full(self) -> int:
+        """The threads that keep the whole card busy."""
+        return self.target.multiprocessors * _THREADS_TO_FILL
+
+
+@dataclass(frozen=True)
+class Teams:
+    """A team of threads for each point of `outer`. They share `element`, a pack of lanes each."""
+
+    section: Section
+    outer: Axis
+    element: Axis
+    lane: Axis
+    #: Threads in a team.
+    size: int = BLOCK
+    #: Packs that a thread has in registers at once.
+    depth: int = 1
+    #: Whether that is fewer than its share, so that each sweep loads them again.
+    streams: bool = False
+    #: Whether neighbouring threads are in different teams: each owns the columns of its lanes.
+    by_columns: bool = False
+    #: In a mixed nest, the rows that a team adds into its columns.
+    down: Axis | None = None
+    #: How many values may stay in registers between sweeps.
+    carried: int = 0
+    bytes_moved: int = 0
+
+    @property
+    def width(self) -> int:
+        return fixed(self.lane.extent)
+
+
+Pieces = Sequence[Teams | Section]
+
+
+def as_axis(index: Index, name: str) -> Axis:
+    return index if isinstance(index, Axis) else Axis(name, 1)
+
+
+def _data_bytes(section: Section) -> int:
+    """What the section loads afresh at each point."""
+    loads = (each for each in section.accesses if isinstance(each, Load))
+    return sum(load.dtype.itemsize for load in loads if section.form.covers(load.axes))
+
+
+def widest_pack(section: Section) -> int:
+    """16 bytes of the narrowest large tensor, but no more than 32 of the widest."""
+    fastest = section.axes[-1]
+    packed = [each for each in section.accesses if stride_along(each.offset, fastest) == 1]
+    largest = [each for each in packed if section.form.covers(each.axes)] or packed
+    sizes = [each.dtype.itemsize for each in largest]
+    return min(8, PACK_BYTES // min(sizes), 2 * PACK_BYTES // max(sizes)) if sizes else 1
+
+
+def _pack_width(section: Section, sizes: SizeClass) -> int:
+    if not section.axes:
+        return 1
+    width, fastest = widest_pack(section), section.axes[-1]
+    lengths = [fastest.extent, *by_varying_part(section.limit(fastest) or 0).values()]
+    while not all(sizes.divides(width, length) for length in lengths):
+        width //= 2
+    return width
+
+
+def dealt(
+    section: Section, shared: Sequence[Index], sizes: SizeClass, down: Axis | None = None
+) -> Teams:
+    """The threads of a team share the axes `shared`; the fastest axis also gives the lanes."""
+    lane = Axis("lane", _pack_width(section, sizes))
+    if lane.extent != 1:
+        fastest = section.axes[-1]
+        section, packs, within = section.tiled(fastest, lane.extent, exact=True)
+        section = section.substituted(as_axis(within, "lane"), lane, lane)
+        shared = [packs if each is fastest else each for each in shared]
+    inner = [each for each in section.axes if each in shared]
+    rest = [each for each in section.axes if each not in (*inner, lane, down)]
+    section, element = section.flattened(inner, "element")
+    section, outer = section.flattened(rest, "outer")
+    return Teams(section, as_axis(outer, "outer"), as_axis(element, "element"), lane, down=down)
+
+
+def streaming_depth(section: Section, width: int) -> int:
+    """Fewer packs at once where each is already many loads."""
+    loaded = _data_bytes(section) * width
+    # It is bytes in flight that cover latency, so narrow packs go deeper.
+    most = DEPTH if loaded >= PACK_BYTES // 2 else 4 * DEPTH
+    return max(1, min(most, power_of_two_above(8 * PACK_BYTES // max(loaded, 1) + 1) // 2))
+
+
+def fitted(
+    teams: Teams, section: Section, choices: Sequence[int], machine: Machine, extra_bytes: int = 0
+) -> Teams:
+    """With the first size of team whose registers hold all its elements, or else streaming.
+
+    `section` is as it was before it was dealt. Each element also needs `extra_bytes` of registers.
+    """
+    width, sizes, single = teams.width, machine.sizes, is_single_sweep(section)
+    if sizes.at_most(teams.element.extent, choices[-1] * _MAX_RESIDENT_ELEMENTS // width):
+        packs = sizes.ceiling(teams.element.extent)
+        for size in choices:
+            depth = max(1, -(-packs // size))
+            carried = _room(section, depth * width, size, machine.target, extra_bytes)
+            if carried is not None and (depth <= 2 * DEPTH or not single):
+                moved = bytes_moved(section, sizes)
+                return replace(teams, size=size, depth=depth, carried=carried, bytes_moved=moved)
+    return replace(
+        teams,
+        size=choices[0] if single or teams.by_columns else choices[-1],
+        depth=streaming_depth(section, width),
+        streams=True,
+        bytes_moved=bytes_moved(section, sizes, rereads=True),
+    )
+
+
+def _room(
+    section: Section, elements: int, threads: int, target: GpuTarget, extra_bytes: int
+) -> int | None:
+    """How many values a thread can carry between sweeps, or None if its data does not fit."""
+    registers = min(target.block_registers // max(threads, 2 * BLOCK), 255)
+    free = registers * 4 * _DATA_SHARE / max(elements, 1) - extra_bytes - _data_bytes(section)
+    if free < 0 or elements > _MAX_RESIDENT_ELEMENTS:
+        return None
+    sweeps, reduced = plan_sweeps(section)[0], section.form.reduced
+    carry_between(sweeps, lambda term: not term.axes.isdisjoint(reduced), _MAX_CARRIED, 0)
+    carried = [math_dtype(term.dtype).itemsize for sweep in sweeps for term in sweep.carried]
+    return len(carried) if sum(carried) <= free else 0

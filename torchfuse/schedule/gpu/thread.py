@@ -1,0 +1,212 @@
+"""The statements that one thread of a team runs, sweep by sweep."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial, reduce
+
+from torchfuse.ir.index import Axis, Index, ceil_div, exact_quotient
+from torchfuse.ir.reducers import REDUCERS, identity_of, state_of
+from torchfuse.ir.scalar import Checked, Load, Reduction, Scalar, apply, const
+from torchfuse.ir.term import Rewriter, Term, axes_of, find
+from torchfuse.kernel.memory import Store
+from torchfuse.kernel.section import Section
+from torchfuse.kernel.size_class import SizeClass
+from torchfuse.kernel.sweeps import Sweep, carry_between, column_reduction, plan_sweeps
+from torchfuse.schedule.common import Names, Places
+from torchfuse.schedule.gpu.packs import Packs
+from torchfuse.schedule.gpu.teams import Teams
+from torchfuse.schedule.statements import (
+    Assign,
+    Barrier,
+    Below,
+    Binding,
+    Body,
+    Declare,
+    For,
+    Function,
+    If,
+    Let,
+    Pack,
+    Statement,
+    ThreadReduce,
+    Variable,
+    Write,
+)
+
+States = dict[Reduction, tuple[Variable, ...]]
+
+
+def function_of(teams: Teams, threads: int, sizes: SizeClass) -> Function:
+    """`threads` is the size of a block, which holds one team or several."""
+    return _Thread(teams, threads, sizes).function()
+
+
+class _Thread:
+    """A thread whose row does not exist must still meet every barrier. So it stands on the first
+    row, and skips its loads and stores of data.
+    """
+
+    def __init__(self, teams: Teams, threads: int, sizes: SizeClass) -> None:
+        self.teams = teams
+        self.per_block = count = threads // teams.size
+        self.block = Axis("block", ceil_div(teams.outer.extent, count))
+        self.thread = thread = Axis("thread", threads)
+        slot, self.rank_of_thread = (
+            (thread % count, thread // count)
+            if teams.by_columns
+            else (thread // teams.size, thread % teams.size)
+        )
+        self.place = self.block * count + slot
+        self.rank, self.k = Axis("rank", teams.size), Axis("k", teams.depth)
+        self.start = Axis("start", teams.element.extent)
+        self.step = Axis("step", teams.down.extent if teams.down else 1)
+        #: For `outer` and `down`, the condition that this thread's point exists, if it may not.
+        self.exists: dict[Axis | None, Scalar] = {}
+        if exact_quotient(teams.outer.extent, count) is None:
+            self.exists[teams.outer] = Below(self.place, teams.outer.extent)
+        if teams.down and (limit := teams.section.limit(teams.down)) is not None:
+            self.exists[teams.down] = Below(self.step, limit)
+        self.section = self._without_idle_checks(teams.section)
+        self.names = Names()
+        self.places = Places()
+        self.packs = Packs(teams.lane, sizes, self.names)
+
+    def _without_idle_checks(self, section: Section) -> Section:
+        """The first row's indices may be overwritten by the time an idle thread looks at them."""
+
+        def guarded(term: Term) -> Term:
+            if not isinstance(term, Checked):
+                return term
+            needed = [c for a, c in self.exists.items() if a is self.teams.outer or a in term.axes]
+            if not needed:
+                return term
+            active, zero = reduce(partial(apply, "bit_and"), needed), const(0, term.value.dtype)
+            return Checked(apply("where", active, term.value, zero), term.size)
+
+        if not (self.exists and find(Checked, section.stores)):
+            return section
+        return replace(section, stores=tuple(map(Rewriter({}, guarded), section.stores)))
+
+    def function(self) -> Function:
+        teams, transposes = self.teams, self.section.transposes
+        body = [
+            *(each for each in transposes if not each.is_store),
+            *self._rows(),
+            *(each for each in transposes if each.is_store),
+        ]
+        placed = Let(teams.outer, self.place, body, self.exists.get(teams.outer))
+        thread = For(self.thread, [Let(self.rank, self.rank_of_thread, [placed])], Binding.THREADS)
+        return Function([For(self.block, [thread], Binding.BLOCKS)], blocks=self.block.extent)
+
+    def _rows(self) -> Body:
+        teams = self.teams
+        sweeps, last_stores = plan_sweeps(self.section)
+        carry_between(sweeps, lambda term: teams.element in term.axes, teams.carried, load_cost=0)
+        columns = [store for sweep in sweeps for store in sweep.columns]
+        totals = self._states(map(column_reduction, columns), "column_", (self.k, teams.lane))
+        row: list[Statement] = []
+        if not teams.streams:
+            row += self._preload(term for sweep in sweeps for term in sweep.terms())
+        for sweep in sweeps:
+            row += self._sweep(sweep, totals)
+        row += self._once_a_row(last_stores)
+        if teams.down is None:
+            return row
+        one_row = Let(teams.down, self.step, row, self.exists.pop(teams.down, None))
+        self._read_from(totals)
+        return [
+            *self._cleared(totals),
+            For(self.step, [one_row], Binding.ROLLED),
+            *self._each_pack(self.packs.over_lanes(self.places, columns)),
+        ]
+
+    def _each_pack(self, body: Body) -> Body:
+        """That this thread has in registers."""
+        teams, element = self.teams, self.teams.element
+        index: Index = self.rank + (self.k * teams.size if teams.depth > 1 else 0)
+        index += self.start if teams.streams else 0
+        whole = exact_quotient(element.extent, teams.depth * teams.size) is not None
+        conditions = [*self.exists.values()]
+        if not (whole and (teams.streams or isinstance(element.extent, int))):
+            conditions.append(Below(element, element.extent))
+        conditions += [Below(*each) for each in self.section.limits if element in axes_of(each[0])]
+        if conditions:
+            body = [If(tuple(conditions), body, guarded=(element, self.k))]
+        return [For(self.k, [Let(element, index, body)], Binding.UNROLLED)]
+
+    def _preload(self, terms: Iterable[Term]) -> Body:
+        """Issue every load of the data itself before waiting for the first."""
+        teams = self.teams
+        own = {teams.element, *(a for a in (teams.outer, teams.down) if a in self.section.axes)}
+        moves = []
+        for load in dict.fromkeys(t for t in terms if isinstance(t, Load) and t.axes >= own):
+            if self.packs.is_contiguous(load) and not find(Reduction, [load]):
+                pack = Pack(self.names.fresh("loaded"), load.dtype, (self.k, teams.lane))
+                moves.append(self.packs.move(pack, load, self.places))
+                self.places |= {load: pack}
+        return [*(Declare(move.pack) for move in moves), *self._each_pack(moves)] if moves else []
+
+    def _states(self, folds: Iterable[Reduction], stem: str, at: tuple[Axis, ...]) -> States:
+        return {
+            fold: tuple(
+                Variable(self.names.fresh(stem + fold.op), v.dtype, at) for v in fold.values
+            )
+            for fold in folds
+        }
+
+    def _cleared(self, states: States) -> Body:
+        return [
+            Declare(variable, initial)
+            for fold, state in states.items()
+            for variable, initial in zip(state, identity_of(fold), strict=True)
+        ]
+
+    def _read_from(self, states: States) -> None:
+        for fold, state in states.items():
+            self.places |= dict(zip(state_of(fold), state, strict=True))
+
+    def _sweep(self, sweep: Sweep, totals: States) -> Body:
+        teams, cell = self.teams, (self.k, self.teams.lane)
+        per_lane = teams.by_columns and teams.width != 1
+        states = self._states(sweep.reductions, "", (teams.lane,) if per_lane else ())
+        folds = states | {fold: totals[fold] for fold in map(column_reduction, sweep.columns)}
+        carried = {t: Variable(self.names.fresh("carried"), t.dtype, cell) for t in sweep.carried}
+
+        def accumulate(places: Places) -> Body:
+            body = [
+                Assign(
+                    state, REDUCERS[fold.op].combine(state, (*map(places.resolve, fold.values),))
+                )
+                for fold, state in folds.items()
+            ]
+            return body + [Assign((to,), (places.resolve(term),)) for term, to in carried.items()]
+
+        outside = self.places
+        body = [*self._preload(sweep.terms())] if teams.streams else []
+        body += self._each_pack(
+            self.packs.over_lanes(self.places, sweep.stores, sweep.roots, accumulate)
+        )
+        if teams.streams:
+            body = [For(self.start, body, Binding.ROLLED, step=teams.depth * teams.size)]
+        self.places = outside | carried
+        self._read_from(states)
+        for fold, state in states.items():
+            join = ThreadReduce(
+                fold.op, state, teams.size, self.per_block if teams.by_columns else 1
+            )
+            body += self.packs.each_lane([join]) if per_lane and teams.size > 1 else [join]
+        return [*self._cleared(states), *map(Declare, carried.values()), *body]
+
+    def _once_a_row(self, stores: Sequence[Store]) -> Body:
+        if not stores:
+            return []
+        first_thread = (*self.exists.values(), Below(self.rank, 1))
+        if self.teams.by_columns:
+            body = self.packs.over_lanes(self.places, stores)
+        else:
+            body = [Write(tuple(map(self.places.resolve, stores)))]
+        # The whole team must have read what is overwritten.
+        waits = self.teams.size > 1 and any(store.in_place for store in stores)
+        return [*[Barrier()] * waits, If(first_thread, body)]
