@@ -39,7 +39,7 @@ REFERENCES["normal_cdf"] = torch.special.ndtr
 
 
 def translation_unit(kernels: str) -> str:
-    folder = Path(torchfuse.__file__).parent / "codegen"
+    folder = Path(torchfuse.__file__).parent / "codegen" / "include"
     headers = "".join((folder / name).read_text() for name in HEADERS)
     inline = "#define TF_INLINE inline __attribute__((always_inline))\n"
     return f'{inline}{headers}namespace tf {{ extern "C" {{\n{kernels}\n}} }}\n'

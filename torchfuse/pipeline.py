@@ -33,8 +33,8 @@ class Translation:
 
     plan: FusionPlan
     calls: dict[Partition, KernelCall]
-    #: Repeated layers share a kernel, and so a schedule.
-    schedules: dict[Kernel, Code]
+    #: Repeated layers share a kernel, and so its code.
+    codes: dict[Kernel, Code]
     #: Results that are written over other values.
     reused: dict[str, str]
     targets: dict[torch.device, Target]
@@ -52,16 +52,16 @@ def translate(module: fx.GraphModule, options: Options, donate: bool = True) -> 
         for partition in fused.partitions
     }
     distinct = dict.fromkeys(kernel for kernel, _ in built.values())
-    schedules = {kernel: code_for(kernel, targets[kernel.device]) for kernel in distinct}
-    for kernel, schedule in schedules.items():
-        log.debug("sections:\n%s\nsource:\n%s", kernel, schedule.text)
+    codes = {kernel: code_for(kernel, targets[kernel.device]) for kernel in distinct}
+    for kernel, code in codes.items():
+        log.debug("sections:\n%s\nsource:\n%s", kernel, code.text)
     references = subgraphs(fused) if options.verify else {}
     calls = {}
     for partition, (kernel, arguments) in built.items():
-        name, subgraph = schedules[kernel].name, references.get(partition)
+        name, subgraph = codes[kernel].name, references.get(partition)
         verifier = Verifier(name, kernel.ops, subgraph) if subgraph else None
         calls[partition] = KernelCall(kernel, arguments, verifier)
-    return Translation(fused, calls, schedules, reused, targets)
+    return Translation(fused, calls, codes, reused, targets)
 
 
 def program_of(module: fx.GraphModule, options: Options) -> Program:
@@ -71,12 +71,12 @@ def program_of(module: fx.GraphModule, options: Options) -> Program:
     graph = translation.plan.graph
     unfused = Unfused.of(graph) if graph.is_backward else None
     tools = toolchains(translation, options)
-    return Program(source, constants, translation.schedules, tools, unfused)
+    return Program(source, constants, translation.codes, tools, unfused)
 
 
 def toolchains(translation: Translation, options: Options) -> dict[torch.device, Toolchain]:
     found = {}
-    for device in dict.fromkeys(kernel.device for kernel in translation.schedules):
+    for device in dict.fromkeys(kernel.device for kernel in translation.codes):
         target, on_cpu = translation.targets[device], device.type == "cpu"
         if on_cpu and not (isinstance(target, CpuTarget) or options.emulate):
             raise TorchfuseError(

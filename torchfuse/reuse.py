@@ -113,9 +113,7 @@ class _Entry(OutputCode):
             log.info("the program will be traced again next time: it has a float built in")
             return
         # Children first, so that pickle never has to recurse down a long formula.
-        terms = list(
-            walk(s for k in program.schedules for nest in k.ungrouped for s in nest.stores)
-        )
+        terms = list(walk(s for k in program.codes for nest in k.ungrouped for s in nest.stores))
         try:
             _Pickler(stream).dump((terms, program))
         except pickle.PicklingError as error:

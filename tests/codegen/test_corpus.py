@@ -102,10 +102,10 @@ def test_indices_are_64_bit_only_past_2_to_the_31(nvrtc):
                 mode.from_tensor(x)
             )
         options = torchfuse.options.Options(target="cuda:sm_90")
-        [schedule] = torchfuse.pipeline.translate(graph, options).schedules.values()
-        assert index in schedule.text
-        assert f"for ({index[:3]} lane" in schedule.text
-        assert compile_gpu(schedule.source, parse_target("cuda:sm_90")).code
+        [code] = torchfuse.pipeline.translate(graph, options).codes.values()
+        assert index in code.text
+        assert f"for ({index[:3]} lane" in code.text
+        assert compile_gpu(code.source, parse_target("cuda:sm_90")).code
 
 
 @pytest.mark.parametrize("target", ["cpu", "cuda:sm_90"])

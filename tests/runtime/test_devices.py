@@ -68,10 +68,8 @@ def trace(monkeypatch):
 def test_each_device_gets_its_kernels(function, inputs, devices, trace, nvrtc):
     program = pipeline.program_of(trace(function, inputs), Options.resolve({}))
     assert set(map(str, program.toolchains)) == devices
-    for kernel, schedule in program.schedules.items():
-        assert kernel.device.type == "cpu" or compile_gpu(
-            schedule.source, parse_target("cuda:sm_90")
-        )
+    for kernel, code in program.codes.items():
+        assert kernel.device.type == "cpu" or compile_gpu(code.source, parse_target("cuda:sm_90"))
     on_host = replace(
         program,
         toolchains={d: replace(each, emulate=True) for d, each in program.toolchains.items()},

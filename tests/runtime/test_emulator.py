@@ -55,7 +55,7 @@ template <class T> TF_INLINE T exchange(bool fill) {
 
 
 def unit(warp, kernels):
-    headers = [files("torchfuse.codegen").joinpath(name).read_text() for name in HEADERS]
+    headers = [files("torchfuse.codegen").joinpath("include", name).read_text() for name in HEADERS]
     return "\n".join([f"#define TF_WARP {warp}", *headers, *kernels])
 
 

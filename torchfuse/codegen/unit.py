@@ -65,7 +65,8 @@ def prelude(target: Target) -> str:
         first, headers = f"#define TF_WARP {target.warp_size}\n", _GPU_HEADERS
     else:
         first, headers = "#define TF_INLINE inline __attribute__((always_inline))\n", _CPU_HEADERS
-    return first + "".join(files(__package__).joinpath(h).read_text("utf-8") for h in headers)
+    folder = files(__package__) / "include"
+    return first + "".join(folder.joinpath(each).read_text("utf-8") for each in headers)
 
 
 def print_kernel(kernel: Kernel, schedule: Schedule, target: Target) -> Code:

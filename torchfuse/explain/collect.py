@@ -101,28 +101,28 @@ def _describe(report: Report, title: str, translation: Translation) -> None:
 
 def _kernel(translation: Translation, partition: Partition, counted: set[fx.Node]) -> KernelReport:
     kernel = translation.calls[partition].kernel
-    schedule, position = translation.schedules[kernel], translation.plan.graph.position
+    code, position = translation.codes[kernel], translation.plan.graph.position
     members = sorted(partition.members.values(), key=lambda value: position[value.name])
     nodes = list(dict.fromkeys(member.origin for member in members))
     eager_bytes = sum(_traffic(node) for node in nodes if node not in counted)
     counted.update(nodes)
     forms = [type(section.form) for section in kernel.sections]
     return KernelReport(
-        name=schedule.name,
+        name=code.name,
         pattern=partition.kind.value,
         kind=max(forms, key=FORMS.index).name,
-        reduce_methods=schedule.reduce_methods,
-        launches=schedule.stages,
+        reduce_methods=code.reduce_methods,
+        launches=code.stages,
         ops=tuple(map(op_name, nodes)),
         dominant_op=op_name(partition.dominant.origin),
         operands=partition.operands,
         results=partition.results,
         steps=tuple(map(str, partition.log)),
-        bytes_moved=schedule.bytes_moved,
+        bytes_moved=code.bytes_moved,
         eager_bytes=eager_bytes,
         source_line=source_line(partition.dominant.origin),
-        source=schedule.source,
-        body=schedule.text,
+        source=code.source,
+        body=code.text,
     )
 
 

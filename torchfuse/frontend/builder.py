@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from torchfuse.frontend.lazy import Lazy
-from torchfuse.ir.graph import Buffer, Call, Computed, Graph, Value, View
+from torchfuse.ir.graph import Call, Computed, External, Graph, Value, View
 from torchfuse.ir.layout import Shape, coordinates, is_injective, offset_at
 from torchfuse.ir.scalar import Load
 
@@ -45,13 +45,13 @@ class Builder:
         offset = offset_at(coordinates(view.shape), view.strides) + view.offset
         return Lazy(view.shape, Load(view.base, offset, self.graph.values[view.base].dtype))
 
-    def add_buffer(self, buffer: Buffer) -> View:
-        self.graph.values[buffer.name] = buffer
-        return whole(buffer)
+    def add_external(self, value: External) -> View:
+        self.graph.values[value.name] = value
+        return whole(value)
 
     def written_by(self, call: Call, old: Value) -> None:
         """What a call leaves in the memory of `old` is a new value."""
-        new = Buffer(
+        new = External(
             name=self.fresh_name(call.origin),
             dtype=old.dtype,
             device=old.device,

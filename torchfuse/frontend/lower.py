@@ -18,7 +18,7 @@ from torchfuse.frontend.rules import RULES, Rule, Site, Unsupported
 from torchfuse.frontend.sizes import SYMBOLIC, Sizes, is_strided
 from torchfuse.frontend.validity import Validity
 from torchfuse.ir.dtypes import NAMES
-from torchfuse.ir.graph import Buffer, Call, Computed, Graph, View
+from torchfuse.ir.graph import Call, Computed, External, Graph, View
 from torchfuse.ir.layout import contiguous_strides, coordinates, is_dense, is_injective, offset_at
 from torchfuse.ir.scalar import Load, const
 from torchfuse.torch_private import OpOverload
@@ -86,7 +86,7 @@ class _Lowering:
             self.graph.outputs.update(self._views_of(node))
         elif node.op in ("placeholder", "get_attr"):
             self.graph.shared_memory.add(node.name)
-            lowered[node] = self._buffer(node, result, node.name, None)
+            lowered[node] = self._external(node, result, node.name, None)
         elif node.target is operator.getitem and isinstance(lowered.get(whole_tuple), list):
             lowered[node] = lowered[whole_tuple][node.args[1]]
             if lowered[node] is None and whole_tuple in self.tuples:
@@ -182,7 +182,7 @@ class _Lowering:
             return self.builder.read(self._number(node, traced))
         view = self._view_of(node)
         base = self.graph.values[view.base]
-        host_scalar = base.device.type == "cpu" and isinstance(base, Buffer) and not base.shape
+        host_scalar = base.device.type == "cpu" and isinstance(base, External) and not base.shape
         if base.device != device and not host_scalar:
             raise Unsupported("it moves data between devices")
         return self.builder.read(view)
@@ -191,7 +191,7 @@ class _Lowering:
         name = f"{node.name}.number"
         if name not in self.graph.values:
             is_call = node.op == "call_function" and not self.sizes.knows(traced)
-            self.graph.values[name] = Buffer(
+            self.graph.values[name] = External(
                 name=name,
                 dtype=torch.float64 if isinstance(traced, torch.SymFloat) else torch.bool,
                 device=torch.device("cpu"),
@@ -347,12 +347,12 @@ class _Lowering:
         if isinstance(result, (list, tuple)):
             self.tuples[node] = call.name
             self.graph.lowered[node] = [
-                self._buffer(node, each, memory, call, (k,)) for k, each in enumerate(result)
+                self._external(node, each, memory, call, (k,)) for k, each in enumerate(result)
             ]
         else:
-            self.graph.lowered[node] = self._buffer(node, result, memory, call)
+            self.graph.lowered[node] = self._external(node, result, memory, call)
 
-    def _buffer(
+    def _external(
         self,
         node: fx.Node,
         traced: Any,
@@ -366,8 +366,8 @@ class _Lowering:
         shape, strides = self.sizes.layout(traced)
         if not aliasing.is_aten(node):
             self.graph.shared_memory.add(memory or name)
-        return self.builder.add_buffer(
-            Buffer(
+        return self.builder.add_external(
+            External(
                 name=name,
                 dtype=traced.dtype,
                 device=traced.device,

@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from torchfuse.fusion.dependencies import Contraction, Unit, connect, disconnect, in_order
 from torchfuse.fusion.pattern import Pattern
-from torchfuse.ir.graph import Buffer, Call, Graph
+from torchfuse.ir.graph import Call, External, Graph
 
 
 class Units:
@@ -20,7 +20,7 @@ class Units:
         self._written = {value.memory for value in graph.values.values() if value.overwrites}
         made_by_call = defaultdict(list)
         for value in graph.values.values():
-            if isinstance(value, Buffer):
+            if isinstance(value, External):
                 made_by_call[value.call].append(value.name)
         for rank, node in enumerate(graph.nodes):
             if isinstance(node, Call):

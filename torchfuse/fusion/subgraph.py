@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from torchfuse.fusion.plan import FusionPlan, Partition
-from torchfuse.ir.graph import Buffer, Call, View
+from torchfuse.ir.graph import Call, External, View
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ def subgraphs(plan: FusionPlan) -> dict[Partition, Subgraph]:
     graph = plan.graph
     made_by: dict[str | None, list[str]] = defaultdict(list)
     for value in graph.values.values():
-        if isinstance(value, Buffer) or 0 in value.shape:
+        if isinstance(value, External) or 0 in value.shape:
             made_by[getattr(value, "call", None)].append(value.name)
     in_memory = set(made_by[None])
     called = {unit.origin for unit in plan.units if isinstance(unit, Call)}

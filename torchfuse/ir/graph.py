@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from torchfuse.ir.dtypes import NAMES
-from torchfuse.ir.index import Axis, Index, hint, product
+from torchfuse.ir.index import Axis, Index
 from torchfuse.ir.layout import Shape, coordinates, index_at, is_injective, offset_at
 from torchfuse.ir.scalar import Load, Reduction, Scalar, total_cost
 from torchfuse.ir.term import Rewriter, axes_of, find
@@ -37,16 +37,12 @@ class Value:
     def offset(self) -> Index:
         return offset_at(coordinates(self.shape), self.strides)
 
-    @cached_property
-    def bytes_hint(self) -> int:
-        return hint(product(self.shape)) * self.dtype.itemsize
-
     def signature(self) -> str:
         return f"{self.name}: {NAMES[self.dtype]}{list(self.shape)}"
 
 
 @dataclass(eq=False, kw_only=True)
-class Buffer(Value):
+class External(Value):
     """An input of the graph, or the result of a call."""
 
     #: The call that makes it, if any, and its place if that call has several results.
@@ -179,7 +175,7 @@ class Graph:
 
     def faults(self) -> Iterator[str]:
         """What is malformed. A correct frontend leaves nothing to report."""
-        ready = {name for name, value in self.values.items() if isinstance(value, Buffer)}
+        ready = {name for name, value in self.values.items() if isinstance(value, External)}
         for node in self.nodes:
             for name in {*node.reads, *node.after} - ready:
                 yield f"{node.name} uses {name} before it is defined"
@@ -199,7 +195,7 @@ class Graph:
         inputs = [
             f"input {value.signature()}"
             for value in self.values.values()
-            if isinstance(value, Buffer) and value.call is None
+            if isinstance(value, External) and value.call is None
         ]
         returned = ", ".join(view.base for view in self.outputs.values())
         return "\n".join([*inputs, *map(str, self.nodes), f"return {returned}"])

@@ -6,7 +6,7 @@ from collections import Counter
 
 from torchfuse.fusion.pattern import Home, Pattern
 from torchfuse.fusion.plan import FusionPlan, Partition
-from torchfuse.ir.graph import Buffer, Graph, Value
+from torchfuse.ir.graph import External, Graph, Value
 from torchfuse.ir.index import product
 from torchfuse.ir.layout import is_dense
 
@@ -35,7 +35,8 @@ def donations(plan: FusionPlan) -> dict[str, str]:
                 for value in map(graph.values.__getitem__, pattern.operands)
                 if last_reader[value.name] is partition and readers[value.name] == 1
                 if sharers[value.memory] == 1 and value.memory not in graph.shared_memory
-                if value.name not in returned and not (isinstance(value, Buffer) and not value.call)
+                if value.name not in returned
+                and not (isinstance(value, External) and not value.call)
             ]
             for name in partition.results:
                 home = pattern.homes.get(name)
@@ -55,6 +56,6 @@ def _fits(donor: Value, home: Home, pattern: Pattern) -> bool:
         and product(donor.shape) == product(result.shape)
         and is_dense(donor.shape, donor.strides)
         and is_dense(result.shape, result.strides)
-        and home.kept == set(pattern.axes)
+        and pattern.form.covers(home.kept)
         and all(load.offset == home.offset for load in pattern.operands[donor.name])
     )

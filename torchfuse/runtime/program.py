@@ -20,7 +20,7 @@ from torchfuse.frontend.aliasing import is_aten
 from torchfuse.frontend.builder import whole
 from torchfuse.frontend.sizes import expression_of
 from torchfuse.fusion.plan import FusionPlan, Partition
-from torchfuse.ir.graph import Buffer, Call, Graph, Value, View
+from torchfuse.ir.graph import Call, External, Graph, Value, View
 from torchfuse.ir.layout import Shape
 from torchfuse.kernel.build import Kernel
 from torchfuse.runtime.launcher import Toolchain, launchers
@@ -44,14 +44,14 @@ class Program:
     source: str
     #: What the source names. Each `Kernel` among them stands for its launcher.
     constants: dict[str, Any]
-    schedules: dict[Kernel, Code]
+    codes: dict[Kernel, Code]
     toolchains: dict[torch.device, Toolchain]
     #: For a backward graph, whose inputs may turn out not to be plain memory.
     unfused: Unfused | None = None
 
     def load(self) -> Callable[[list[Any]], Any]:
         """It takes one list of inputs, and empties it so that each is freed after its last use."""
-        launch = launchers(self.schedules, self.toolchains)
+        launch = launchers(self.codes, self.toolchains)
         namespace = {
             n: launch[c] if isinstance(c, Kernel) else c for n, c in self.constants.items()
         }
@@ -115,9 +115,9 @@ class _Writer:
         #: Under `verify`, copies of the values whose memory has gone to others.
         self.before_reuse: dict[str, str] = {}
         self.doubtful = _doubtful(self.graph)
-        self.made_by: dict[str, list[Buffer]] = {}
+        self.made_by: dict[str, list[External]] = {}
         for value in self.graph.values.values():
-            if isinstance(value, Buffer) and value.call:
+            if isinstance(value, External) and value.call:
                 self.made_by.setdefault(value.call, []).append(value)
         self.addressed = {name for partition in plan.partitions for name in partition.operands}
         views = [
@@ -174,7 +174,7 @@ class _Writer:
         # Dynamo guards a forward graph's inputs. A hook may give a saved tensor any layout.
         is_backward = graph.is_backward
         for value in graph.values.values():
-            if isinstance(value, Buffer) and not value.call:
+            if isinstance(value, External) and not value.call:
                 self.values[value.name] = self._argument(value.origin, {})
                 if is_backward and value.origin.op == "placeholder":
                     self._conform(value)

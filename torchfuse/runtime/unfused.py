@@ -14,7 +14,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from torchfuse.ir.graph import Buffer, Graph
+from torchfuse.ir.graph import External, Graph
 from torchfuse.runtime.tensors import materialize
 from torchfuse.torch_private import are_simply_plain, is_intercepted, is_wrapped
 
@@ -48,7 +48,9 @@ class Unfused:
         graph = ir.module.graph
         inputs = graph.find_nodes(op="placeholder")
         last_user = {each: node for node in graph.nodes for each in node.all_input_nodes}
-        buffers = {v.origin for v in ir.values.values() if isinstance(v, Buffer) and not v.by_value}
+        buffers = {
+            v.origin for v in ir.values.values() if isinstance(v, External) and not v.by_value
+        }
         return cls(
             inputs=[node.name for node in inputs],
             plain=[k for k, node in enumerate(inputs) if node in buffers],

@@ -13,7 +13,7 @@ from torchfuse.errors import TorchfuseError
 from torchfuse.frontend.builder import whole
 from torchfuse.fusion.plan import Partition
 from torchfuse.fusion.subgraph import Subgraph, subgraphs
-from torchfuse.ir.graph import Buffer, Call, Graph, Value, View
+from torchfuse.ir.graph import Call, External, Graph, Value, View
 from torchfuse.kernel.build import Kernel
 from torchfuse.pipeline import Translation
 from torchfuse.runtime.tensors import allocate, conform, materialize
@@ -45,8 +45,8 @@ class FusedKernel(nn.Module):
         super().__init__()
         graph = translation.plan.graph
         call = translation.calls[partition]
-        schedule = translation.schedules[call.kernel]
-        self.source, self.name = schedule.source, schedule.name
+        code = translation.codes[call.kernel]
+        self.source, self.name = code.source, code.name
         self._call = call
         self._run = launch
         self._reference = subgraph
@@ -178,7 +178,7 @@ class GraphWriter:
             layout: Any = value.shape, value.strides, value.dtype
             if value.overwrites:
                 node = self._value(self.ir.values[value.overwrites])
-            elif isinstance(value, Buffer):
+            elif isinstance(value, External):
                 node = self._nodes[value.origin]
                 for k in value.position:
                     node = self.graph.call_function(operator.getitem, (node, k))

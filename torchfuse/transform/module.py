@@ -62,7 +62,7 @@ class FusedModule(fx.GraphModule):
         traced = capture(original, examples)
         translation = translate(traced.graph, options, donate=False)
         graph = fx.Graph()
-        launch = launchers(translation.schedules, toolchains(translation, options))
+        launch = launchers(translation.codes, toolchains(translation, options))
         writer = GraphWriter(graph, translation, launch)
         arguments = list(_arguments(graph, dispatch.signature, examples))
         inputs = [*map(graph.get_attr, state_of(original)), *arguments]
