@@ -22,7 +22,8 @@ BODIES = {
       tf::write(out, tf::read(out) + 1);""",
     "sum": """
       __shared__ tf::f32 shared[32];
-      tf::write(out + t, tf::block_reduce<tf::Sum<tf::f32>, 128>(tf::read(in + t), shared));""",
+      const auto add = [](auto a, auto b) { return a + b; };
+      tf::write(out + t, tf::block_reduce<128>(tf::read(in + t), shared, add));""",
     # n names the barrier to leave out.
     "broadcast_twice": """
       __shared__ tf::f32 slot;
@@ -42,7 +43,8 @@ BODIES = {
       if (t >= n) return;
       __syncthreads();""",
     "conditional_shuffle": """
-      if (t < n) tf::write(out + t, tf::warp_reduce<tf::Sum<tf::f32>, TF_WARP>(1));""",
+      const auto add = [](auto a, auto b) { return a + b; };
+      if (t < n) tf::write(out + t, tf::warp_reduce<TF_WARP>(1.0f, add));""",
 }
 EXCHANGE = """
 template <class T> TF_INLINE T exchange(bool fill) {
