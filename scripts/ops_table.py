@@ -2,8 +2,8 @@
 
 from itertools import groupby
 
-from torchfuse.frontend.decompositions import decompositions
-from torchfuse.frontend.rules import RULES
+from torchfuse.frontend.passes.decompositions import decompositions
+from torchfuse.frontend.rules.table import RULES
 
 INTRODUCTION = """\
 # Supported ops

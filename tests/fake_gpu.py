@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from benchmarks.measure import kernels_and_fallbacks
 from torchfuse import pipeline
-from torchfuse.frontend.decompositions import decompositions
+from torchfuse.frontend.passes.decompositions import decompositions
 from torchfuse.options import Options
 from torchfuse.targets import parse_target
 

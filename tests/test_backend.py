@@ -25,7 +25,7 @@ from harness import (
 import torchfuse
 from torchfuse.backend import MODES
 from torchfuse.errors import VerificationError
-from torchfuse.frontend.rules import RULES
+from torchfuse.frontend.rules.table import RULES
 
 SCRIPT = """
 import torch, torchfuse

@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import torchfuse
 from torchfuse import reuse
-from torchfuse.frontend import streams
+from torchfuse.frontend.passes import streams
 from torchfuse.options import Options
 from torchfuse.pipeline import program_of, translate
 from torchfuse.runtime import program

@@ -8,7 +8,7 @@ from harness import check, compiled, kernels_in, randn
 import torchfuse
 from torchfuse import pipeline
 from torchfuse.errors import VerificationError
-from torchfuse.frontend.rules import RULES
+from torchfuse.frontend.rules.table import RULES
 from torchfuse.ir.dtypes import NAMES
 
 ENTRIES = {

@@ -10,7 +10,7 @@ from torch import Tensor, fx
 
 from torchfuse import reuse
 from torchfuse.errors import TorchfuseError
-from torchfuse.frontend.decompositions import decompositions
+from torchfuse.frontend.passes.decompositions import decompositions
 from torchfuse.options import Options
 from torchfuse.overlap import Writes, guarded
 from torchfuse.partition import partition

@@ -15,7 +15,7 @@ from torch import Tensor, fx
 
 from torchfuse import torch_private
 from torchfuse.errors import TorchfuseError
-from torchfuse.frontend.streams import uses_streams
+from torchfuse.frontend.passes.streams import uses_streams
 from torchfuse.torch_private import storage_id, traced_value
 
 log = logging.getLogger(__name__)

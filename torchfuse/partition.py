@@ -11,8 +11,8 @@ from functorch.compile import min_cut_rematerialization_partition
 from torch import fx
 
 from torchfuse import torch_private
-from torchfuse.frontend import streams
-from torchfuse.frontend.aliasing import Aliasing
+from torchfuse.frontend.memory import Aliasing
+from torchfuse.frontend.passes import streams
 from torchfuse.torch_private import pass_of, pin_to_pass
 
 aten = torch.ops.aten

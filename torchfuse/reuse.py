@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from torchfuse.frontend.streams import uses_streams
+from torchfuse.frontend.passes.streams import uses_streams
 from torchfuse.ir.term import walk
 from torchfuse.options import Options
 from torchfuse.overlap import Writes, bases, sharing

@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 from torch import fx
 
-from torchfuse.frontend.lazy import Lazy
+from torchfuse.frontend.rules.lazy import Lazy
 from torchfuse.ir.graph import Call, Computed, External, Graph, Value, View
 from torchfuse.ir.layout import Shape, coordinates, is_injective, offset_at
 from torchfuse.ir.scalar import Load

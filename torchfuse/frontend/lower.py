@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from torchfuse.frontend import aliasing, streams
+from torchfuse.frontend import memory as aliasing
 from torchfuse.frontend.builder import Builder, whole
-from torchfuse.frontend.lazy import Lazy
-from torchfuse.frontend.rules import RULES, Rule, Site, Unsupported
+from torchfuse.frontend.passes import streams
+from torchfuse.frontend.rules.lazy import Lazy
+from torchfuse.frontend.rules.table import RULES, Rule, Site, Unsupported
+from torchfuse.frontend.rules.validity import Validity
 from torchfuse.frontend.sizes import SYMBOLIC, Sizes, is_strided
-from torchfuse.frontend.validity import Validity
 from torchfuse.ir.dtypes import NAMES
 from torchfuse.ir.graph import Call, Computed, External, Graph, View
 from torchfuse.ir.layout import contiguous_strides, coordinates, is_dense, is_injective, offset_at

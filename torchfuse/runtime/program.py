@@ -15,9 +15,9 @@ from torch import Tensor, fx
 
 from torchfuse import torch_private
 from torchfuse.codegen.unit import Code
-from torchfuse.frontend import streams
-from torchfuse.frontend.aliasing import is_aten
 from torchfuse.frontend.builder import whole
+from torchfuse.frontend.memory import is_aten
+from torchfuse.frontend.passes import streams
 from torchfuse.frontend.sizes import expression_of
 from torchfuse.fusion.plan import FusionPlan, Partition
 from torchfuse.ir.graph import Call, External, Graph, Value, View

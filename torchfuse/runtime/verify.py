@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from torchfuse.errors import VerificationError
-from torchfuse.frontend.aliasing import is_view, written
+from torchfuse.frontend.memory import is_view, written
 from torchfuse.fusion.subgraph import Subgraph
 from torchfuse.ir.dtypes import math_dtype
 from torchfuse.ir.graph import op_name, source_line

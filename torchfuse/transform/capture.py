@@ -11,7 +11,7 @@ from functorch.compile import aot_function
 from torch import Tensor, fx, nn
 
 from torchfuse.errors import TorchfuseError
-from torchfuse.frontend.decompositions import decompositions
+from torchfuse.frontend.passes.decompositions import decompositions
 from torchfuse.torch_private import DATA_DEPENDENT, FakeTensorMode, is_plain, pytree
 
 

@@ -7,9 +7,9 @@ from functools import reduce
 
 import torch
 
-from torchfuse.frontend.lazy import Lazy, Operand, call, lift, where
-from torchfuse.frontend.pointwise import BOTH, INF, pointwise
-from torchfuse.frontend.rules import Site, rule
+from torchfuse.frontend.rules.lazy import Lazy, Operand, call, lift, where
+from torchfuse.frontend.rules.pointwise import BOTH, INF, pointwise
+from torchfuse.frontend.rules.table import Site, rule
 from torchfuse.ir.dtypes import HALVES, math_dtype
 
 #: Scaling by this power of two takes every float to zero or infinity.

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torchfuse.frontend.lazy import (
+from torchfuse.frontend.rules.lazy import (
     Lazy,
     Operand,
     broadcast_shape,
@@ -18,8 +18,8 @@ from torchfuse.frontend.lazy import (
     replaced,
     where,
 )
-from torchfuse.frontend.pointwise import masked_fill
-from torchfuse.frontend.rules import Site, Unsupported, dimensions, rule
+from torchfuse.frontend.rules.pointwise import masked_fill
+from torchfuse.frontend.rules.table import Site, Unsupported, dimensions, rule
 from torchfuse.ir.index import Expr, Index, at_most, clamp, product
 from torchfuse.ir.layout import Shape, coordinates
 from torchfuse.ir.scalar import checked, keeping_checks

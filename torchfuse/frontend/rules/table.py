@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from torchfuse.frontend.lazy import Lazy, lift, replaced
+from torchfuse.frontend.rules.lazy import Lazy, lift, replaced
 from torchfuse.ir import scalar
 from torchfuse.ir.index import Index, product
 from torchfuse.ir.layout import Shape, coordinates

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchfuse.frontend.rules.validity import may_decompose
 from torchfuse.frontend.sizes import is_strided
-from torchfuse.frontend.validity import may_decompose
 from torchfuse.ir.dtypes import HALVES, NAMES, math_dtype
 from torchfuse.torch_private import OpOverload, get_decompositions, written_arguments
 

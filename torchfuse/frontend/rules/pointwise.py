@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from torchfuse.frontend.lazy import Lazy, Operand, call, lift, where
-from torchfuse.frontend.rules import AnyRule, Site, Unsupported, known, rule
+from torchfuse.frontend.rules.lazy import Lazy, Operand, call, lift, where
+from torchfuse.frontend.rules.table import AnyRule, Site, Unsupported, known, rule
 from torchfuse.ir.dtypes import HALVES, holds, math_dtype
 from torchfuse.ir.index import Expr
 

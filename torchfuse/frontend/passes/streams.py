@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from torchfuse.frontend.aliasing import Aliasing
+from torchfuse.frontend.memory import Aliasing
 from torchfuse.torch_private import external_object, stream_of
 
 

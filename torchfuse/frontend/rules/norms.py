@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from torchfuse.frontend.lazy import Lazy, Operand, call, lift, replaced, where
-from torchfuse.frontend.reductions import mean_and_spread
-from torchfuse.frontend.rules import Site, count, dimensions, rule
+from torchfuse.frontend.rules.lazy import Lazy, Operand, call, lift, replaced, where
+from torchfuse.frontend.rules.reductions import mean_and_spread
+from torchfuse.frontend.rules.table import Site, count, dimensions, rule
 from torchfuse.ir.dtypes import math_dtype
 from torchfuse.ir.index import Index
 

@@ -6,9 +6,9 @@ import math
 
 import torch
 
-from torchfuse.frontend.lazy import Lazy, Operand, call, lift, where
-from torchfuse.frontend.pointwise import clamp, pointwise
-from torchfuse.frontend.rules import Site, known, rule
+from torchfuse.frontend.rules.lazy import Lazy, Operand, call, lift, where
+from torchfuse.frontend.rules.pointwise import clamp, pointwise
+from torchfuse.frontend.rules.table import Site, known, rule
 from torchfuse.ir.dtypes import convert
 
 # 0.5 * (1 + tanh(u)) is sigmoid(2u), which is cheaper; 2u = x * (LINEAR + CUBIC * x * x).

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import guard_or_true, statically_known_true
 
-from torchfuse.frontend import shapes, trial
-from torchfuse.frontend.rules import Unsupported
+from torchfuse.frontend.rules import shapes, trial
+from torchfuse.frontend.rules.table import Unsupported
 from torchfuse.frontend.sizes import expression_of
 from torchfuse.ir.graph import Call
 from torchfuse.torch_private import OpOverload, traced_value

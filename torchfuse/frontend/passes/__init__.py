@@ -1,0 +1,1 @@
+"""Rewrites of the FX graph, before any of it is lowered."""

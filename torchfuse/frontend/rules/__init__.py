@@ -1,0 +1,11 @@
+"""What each ATen op computes, as formulas, and which calls of it eager accepts."""
+
+# Importing a family of rules adds it to the table.
+from torchfuse.frontend.rules import (  # noqa: F401
+    activations,
+    arithmetic,
+    movement,
+    norms,
+    pointwise,
+    reductions,
+)
