@@ -23,8 +23,9 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchfuse.backend import through_autograd
-from torchfuse.frontend.lower import find_rule, lower
+from torchfuse.frontend.lower import lower
 from torchfuse.frontend.passes.decompositions import decompositions
+from torchfuse.frontend.rules.table import find_rule
 from torchfuse.ir.graph import Call
 from torchfuse.options import Options
 from torchfuse.pipeline import program_of

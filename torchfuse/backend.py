@@ -37,8 +37,10 @@ def compile_graph(
     # Resolved now: the backward graph compiles later, perhaps on another thread.
     resolved = Options.resolve(options or {})
     if any(isinstance(x, Tensor) and is_zero_tensor(x) for x in example_inputs):
+        # Dynamo traces such an input as if it had memory. It also guards on it, so a later call
+        # with an ordinary tensor gets a graph of its own.
         log.info("this graph runs through ATen: an input is zeros without memory")
-        return module  # Dynamo guards on that, but traces as if the memory were there.
+        return module
     writes: list[Writes] = []
 
     def forward(graph: fx.GraphModule, _: Any) -> Callable[..., Any]:

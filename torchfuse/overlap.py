@@ -35,7 +35,7 @@ class Writes:
 
     @classmethod
     def of(cls, forward: fx.GraphModule) -> Writes:
-        """Only while AOTAutograd compiles `forward`."""
+        """Call this only while AOTAutograd is compiling `forward`."""
         inputs = forward.graph.find_nodes(op="placeholder")
         return cls(torch_private.written_inputs(), any(map(torch_private.is_joined, inputs)))
 
@@ -49,7 +49,10 @@ def sharing(inputs: Sequence[Any]) -> Sharing:
 
 
 def bases(inputs: Sequence[Any], groups: Sharing) -> list[list[int]]:
-    """The layouts of what the inputs in `groups` are views of. Joined inputs have them built in."""
+    """The layout of the tensor that each input in `groups` is a view of.
+
+    Where AOTAutograd joined overlapping inputs into one, the graph is right only for these layouts.
+    """
     found = []
     for base in (torch_private.base_of(inputs[k]) for group in groups for k, _ in group):
         sizes = base.untyped_storage().nbytes(), base.storage_offset(), *base.shape, *base.stride()
@@ -64,6 +67,7 @@ def guarded(
     tensors = [k for k, x in enumerate(examples) if torch_private.has_storage(x)]
     if not any(writes.written) or len(tensors) < 2:
         return compiled
+    # `writes.written` is by position. If AOTAutograd changed the inputs, any may be written.
     positions_hold = len(writes.written) == len(examples) and not writes.joined
     written = {k for k in tensors if not positions_hold or writes.written[k]}
 

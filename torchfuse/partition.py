@@ -7,13 +7,12 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
-from functorch.compile import min_cut_rematerialization_partition
 from torch import fx
 
 from torchfuse import torch_private
 from torchfuse.frontend.memory import Aliasing
 from torchfuse.frontend.passes import streams
-from torchfuse.torch_private import pass_of, pin_to_pass
+from torchfuse.torch_private import min_cut_rematerialization_partition, pass_of, pin_to_pass
 
 aten = torch.ops.aten
 
@@ -31,7 +30,7 @@ def partition(
     backward_is_serial = has_streams and _separate_passes(joint)
     placeholders = joint.graph.find_nodes(op="placeholder")
     updated = _updated_inputs(joint.graph)
-    # A buffer is free to save only while it keeps its value.
+    # Saving a parameter or a buffer costs nothing, unless it is updated and so must be copied.
     free = [k for k in static_lifetime_input_indices or () if placeholders[k].name not in updated]
     # Two equal ops are not one if they run on different streams, or have a wait between them.
     with torch_private.without_merging_equal_ops() if has_streams else nullcontext():
@@ -60,7 +59,10 @@ def _updated_inputs(joint: fx.Graph) -> set[str]:
 
 
 def _save_old_values(forward: fx.GraphModule, results: int, updated: set[str]) -> None:
-    """Torch would save the input itself, or a view, and backward would read its new value."""
+    """Saves a copy of each updated input that backward needs.
+
+    Torch would save the input itself, or a view of it, and backward would read the new value.
+    """
     graph = forward.graph
     owner = Aliasing(graph).owner
     [output] = graph.find_nodes(op="output")
@@ -70,8 +72,7 @@ def _save_old_values(forward: fx.GraphModule, results: int, updated: set[str]) -
             first_use = min(saved.users)
             with graph.inserting_before(first_use):
                 outputs[k] = copy = graph.call_function(aten.clone.default, (saved,))
-            with saved.meta["val"].fake_mode:
-                copy.meta = saved.meta | {"val": saved.meta["val"].clone()}
+            torch_private.annotate_as_clone(copy, saved)
             torch_private.put_on_stream(copy, torch_private.stream_of(first_use))
     output.args = (tuple(outputs),)
     forward.recompile()
@@ -81,7 +82,8 @@ def _separate_passes(joint: fx.GraphModule) -> bool:
     """Keeps syncs and backward work in their own pass. Tells whether backward needs no streams.
 
     The streams that torch derives for backward do not wait for the incoming gradients, and are
-    named through a table that the next compiled call replaces. One stream is always right.
+    named through a table that the next compiled call replaces. So backward runs on the caller's
+    stream alone, which is always correct, unless the program has its own waits in backward.
     """
     streams.unwrap_syncs(joint)
     syncs = [node for node in joint.graph.nodes if streams.is_sync(node)]

@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+import sympy
 import torch
+from functorch.compile import min_cut_rematerialization_partition
 from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.graph_bytecode_inputs import get_external_object_by_index
@@ -21,6 +23,7 @@ from torch._subclasses.fake_tensor import (
     FakeTensorMode,
     is_fake,
 )
+from torch.fx.experimental.symbolic_shapes import guard_or_true, statically_known_true
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.functions import FloorDiv, Max, Mod, PythonMod
 from torch.utils._sympy.printers import PythonPrinter
@@ -37,8 +40,11 @@ __all__ = [
     "PythonMod",
     "aot_autograd",
     "get_decompositions",
+    "guard_or_true",
     "is_fake",
+    "min_cut_rematerialization_partition",
     "pytree",
+    "statically_known_true",
 ]
 
 DATA_DEPENDENT = (DataDependentOutputException, DynamicOutputShapeException)
@@ -47,13 +53,15 @@ _guards = torch._C._dynamo.guards
 #: `as_strided` with an offset relative to the tensor's own, and no dispatcher.
 reinterpret: Callable[..., torch.Tensor] = _guards._reinterpret_tensor  # type: ignore[attr-defined]
 empty_strided_cpu: Callable[..., torch.Tensor] = _guards._empty_strided_cpu  # type: ignore[attr-defined]
-#: The same for tensors that share a storage, fake ones too.
+#: A number that is equal for two tensors, real or fake, only if they share a storage.
 storage_id: Callable[[torch.Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
-#: Of the first byte of a tensor's storage; 0 if it has none.
+#: The address of the first byte of a tensor's storage; 0 if it has none.
 storage_address: Callable[[torch.Tensor], int] = torch._C._data_address  # type: ignore[attr-defined]
 _PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 profiler_range: Callable[[str], Any] = torch._C._profiler._RecordFunctionFast
+#: The op that raises a `RuntimeError` with a message unless a condition holds.
+assert_scalar = torch.ops.aten._assert_scalar.default
 
 
 def is_profiling_source() -> str:
@@ -77,13 +85,27 @@ def python_source(expression: Any) -> str:
     return PythonPrinter().doprint(expression)
 
 
+def traced(argument: Any) -> Any:
+    """`argument`, with each FX node in it replaced by its result in the traced call.
+
+    A result is a fake tensor, a number, a list of those, or None if torch recorded none.
+    """
+    return torch.fx.map_arg(argument, lambda node: node.meta.get("val"))
+
+
+def expression_of(number: Any) -> Any:
+    """A plain or symbolic number as a SymPy expression."""
+    is_symbolic = isinstance(number, (torch.SymInt, torch.SymFloat, torch.SymBool))
+    return number.node.expr if is_symbolic else sympy.sympify(number)
+
+
 def traced_expressions(number: Any) -> tuple[Any, Any]:
     """A symbolic number's expression now, and before torch replaced any symbol in it."""
     return number.node.expr, number.node._expr
 
 
 def lower_bound(number: Any, expression: Any) -> int | None:
-    """Of `expression`, by the guards that `number` was traced under."""
+    """The least that `expression` can be, by the guards that `number` was traced under."""
     low = number.node.shape_env.bound_sympy(expression).lower
     return int(low) if low.is_Integer else None
 
@@ -218,7 +240,7 @@ def is_synthetic_base(node: torch.fx.Node) -> bool:
 
 
 def inputs_written_afterwards(joint: torch.fx.Graph) -> list[torch.fx.Node]:
-    """Those whose new values the forward graph returns, for AOTAutograd to copy into them."""
+    """The inputs whose new values the forward graph returns, for AOTAutograd to copy back."""
     results = joint.find_nodes(op="output")[0].meta.get("desc") or ()
     written = [each.mutated_input for each in results if hasattr(each, "mutated_input")]
     return [node for node in joint.find_nodes(op="placeholder") if node.meta.get("desc") in written]
@@ -229,6 +251,12 @@ def pass_of(node: torch.fx.Node) -> str | None:
     return {"is_forward": "forward", "is_backward": "backward"}.get(
         node.meta.get("partitioner_tag", "")
     )
+
+
+def annotate_as_clone(node: torch.fx.Node, original: torch.fx.Node) -> None:
+    """Gives a new `clone` node the metadata of `original`, with a traced result of its own."""
+    with traced(original).fake_mode:
+        node.meta = original.meta | {"val": traced(original).clone()}
 
 
 def pin_to_pass(node: torch.fx.Node, name: str) -> None:
@@ -242,6 +270,11 @@ def without_merging_equal_ops() -> AbstractContextManager[Any]:
 def external_object(index: int) -> Any:
     """A stream or event of the compiled call that is running."""
     return get_external_object_by_index(index)
+
+
+def is_sync_wrapper(node: torch.fx.Node) -> bool:
+    """Whether it is the `control_deps` node that torch puts around a wait or an event."""
+    return node.op == "call_function" and getattr(node.target, "__name__", "") == "control_deps"
 
 
 def stream_of(node: torch.fx.Node) -> int | None:

@@ -19,9 +19,6 @@ from torchfuse.torch_private import (
 aten = torch.ops.aten
 
 _UNDECLARED_VIEWS = (aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes)
-_SCATTERS = """
-    index_put index_copy index_add index_fill scatter scatter_add scatter_reduce
-""".split()
 
 
 def is_view(node: fx.Node) -> bool:
@@ -46,6 +43,7 @@ def aliased(node: fx.Node) -> fx.Node | None:
 
 
 def written(node: fx.Node) -> list[fx.Node]:
+    """The operands that the node may write to."""
     found: list[fx.Node] = []
     if isinstance(node.target, OpOverload):
         for position, name in written_arguments(node.target):
@@ -57,7 +55,10 @@ def written(node: fx.Node) -> list[fx.Node]:
 
 
 def _may_write_operands(node: fx.Node) -> bool:
-    """A higher-order op does what the ops and graphs that it is given do, unless it copies."""
+    """A higher-order op writes if an op or a graph that it is given does.
+
+    The "functional" wrappers are the exception, because they work on copies.
+    """
     name = node.target.__name__  # type: ignore[union-attr]
     if "functional" in name:
         return False
@@ -76,10 +77,14 @@ def _may_write_operands(node: fx.Node) -> bool:
 
 
 class Aliasing:
+    """Describes the graph as it was when this was made."""
+
     def __init__(self, graph: fx.Graph) -> None:
         #: The node that first made each node's memory.
         self.owner: dict[fx.Node, fx.Node] = {}
+        #: For each owner, the nodes that use it or a view of it.
         self.users: dict[fx.Node, list[fx.Node]] = defaultdict(list)
+        #: Owners whose memory some node writes to.
         self.written: set[fx.Node] = set()
         #: Owners whose memory is returned, or given to an op that might keep it.
         self.escaping: set[fx.Node] = set()
@@ -99,38 +104,9 @@ class Aliasing:
                     self.hidden.add(node)
 
     def writes_unseen(self, node: fx.Node) -> bool:
-        """Whether `node` writes to memory that may have readers under another name."""
+        """Whether `node` writes to memory that a custom op may have aliased without saying so."""
         return any(self.owner[each] in self.hidden for each in written(node))
 
     def is_private(self, node: fx.Node) -> bool:
-        """Whether only the values in a node's memory matter, and not which memory it is."""
+        """Whether the node's memory is never written, returned or kept, so any memory will do."""
         return self.owner[node] not in self.escaping and self.owner[node] not in self.written
-
-
-def scatter_in_place(graph: fx.Graph) -> None:
-    """Turn `x.copy_(index_put(x, ...))` into `x.index_put_(...)`, to spare a cache's copy."""
-    copies = graph.find_nodes(op="call_function", target=aten.copy_.default)
-    if not copies:
-        return
-    aliasing = Aliasing(graph)
-    position = {node: k for k, node in enumerate(graph.nodes)}
-    for copy in copies:
-        target, update = copy.args[:2]
-        if not (is_aten(update) and update.target.overloadpacket.__name__ in _SCATTERS):
-            continue
-        operands: list[fx.Node] = []
-        fx.map_arg((update.args[1:], update.kwargs), operands.append)
-        later = [user for user in aliasing.users[target] if position[user] > position[update]]
-        if (
-            update.args[0] is target
-            and target.op == "placeholder"
-            and all(user is copy or user.op == "output" for user in later)
-            and all(aliasing.owner[each] is not target for each in operands)
-            and target not in aliasing.hidden
-            and aliasing.is_private(update)
-            and str(update.meta["val"].stride()) == str(target.meta["val"].stride())
-        ):
-            name, overload = update.target.__name__.split(".")
-            update.target = getattr(getattr(aten, name + "_"), overload)
-            copy.replace_all_uses_with(update)
-            graph.erase_node(copy)

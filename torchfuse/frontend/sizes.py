@@ -9,28 +9,38 @@ import torch
 from torch import fx
 
 from torchfuse import torch_private
-from torchfuse.ir.graph import Graph
 from torchfuse.ir.index import Index, Symbol, at_most, product, total
 from torchfuse.ir.layout import Shape
-from torchfuse.torch_private import FloorDiv, Max, Mod, PythonMod
+from torchfuse.torch_private import (
+    FloorDiv,
+    Max,
+    Mod,
+    PythonMod,
+    expression_of,
+    traced,
+    traced_value,
+)
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-
-
-def expression_of(number: Any) -> Any:
-    return number.node.expr if isinstance(number, SYMBOLIC) else sympy.sympify(number)
+NUMBERS = (bool, int, float, *SYMBOLIC)
 
 
 class ShapeConstraints:
-    """Union-find over sizes that the graph's ops prove equal: same shape, same element count."""
+    """Union-find over sizes that the graph's ops prove equal.
+
+    A pointwise op proves that its operands have the result's sizes, and a view that it keeps the
+    number of elements. Torch mostly rewrites one side of such an equation into the other itself.
+    It does not if that would lose a range: a length that was marked with a maximum stays a symbol
+    of its own beside the `rows * columns` that it equals. Loops over the two then would not fuse.
+    """
 
     def __init__(self, graph: fx.Graph) -> None:
         self._leaders: dict[Any, Any] = {}
         for node in graph.nodes:
-            result = node.meta.get("val")
+            result = traced(node)
             if not isinstance(result, torch.Tensor) or result.layout != torch.strided:
                 continue
-            operands = [arg.meta.get("val") for arg in node.all_input_nodes]
+            operands = [traced(arg) for arg in node.all_input_nodes]
             shapes = [each.shape for each in operands if isinstance(each, torch.Tensor)]
             if torch.Tag.pointwise in getattr(node.target, "tags", ()):
                 for shape in shapes:
@@ -40,6 +50,7 @@ class ShapeConstraints:
                 self._unite(shapes[0], result.shape)
 
     def leader(self, size: Any) -> Any:
+        """The one expression that stands for all those equal to `size`."""
         while size.free_symbols & self._leaders.keys():
             size = size.xreplace(self._leaders)
         return size
@@ -49,44 +60,48 @@ class ShapeConstraints:
             return
         a, b = (self.leader(sympy.Mul(*map(expression_of, shape))) for shape in shapes)
         for symbol, other in ((a, b), (b, a)):
-            # A size of 1 may be broadcasting, which proves nothing.
             if symbol.is_Symbol and symbol not in other.free_symbols and _is_monomial(other):
                 self._leaders[symbol] = other
                 return
 
 
 def _is_monomial(size: Any) -> bool:
+    """Whether it is a product of symbols, and so cannot be a size of 1 that is being broadcast."""
     factors = sympy.Mul.make_args(size)
     return not size.is_Integer and all(f.is_Symbol or f.is_Integer for f in factors)
 
 
 class Sizes:
-    """Knows the symbols that the graph's inputs reveal; any other is data-dependent."""
+    """Knows the symbols that can be read from the graph's inputs. Any other depends on data."""
 
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
+    def __init__(self, graph: fx.Graph) -> None:
+        #: The SymPy expression behind each symbol that has been handed out.
+        self.symbols: dict[str, Any] = {}
+        #: Where each SymPy symbol is found: an input, and "size" or "stride" and a dimension.
+        self.bindings: dict[Any, tuple[fx.Node, str, tuple[int, ...]]] = {}
         self._hints: dict[Any, Any] = {}
         self._converted: dict[tuple[Any, bool], Index] = {}
-        for node in graph.module.graph.find_nodes(op="placeholder"):
-            value = node.meta.get("val")
+        for node in graph.find_nodes(op="placeholder"):
+            value = traced(node)
             self._bind(value, node, "")
             if isinstance(value, torch.Tensor) and is_strided(value):
                 for dim in range(value.dim()):
                     self._bind(value.size(dim), node, "size", dim)
                     self._bind(value.stride(dim), node, "stride", dim)
-        self._constraints = ShapeConstraints(graph.module.graph) if self._hints else None
+        self._constraints = ShapeConstraints(graph) if self._hints else None
 
     def _bind(self, number: Any, node: fx.Node, method: str, *dim: int) -> None:
-        if isinstance(number, SYMBOLIC) and number.node.hint is not None:
+        if isinstance(number, SYMBOLIC) and traced_value(number) is not None:
             self._any_number = number
             for symbol in torch_private.traced_expressions(number):
                 if symbol.is_Symbol and symbol not in self._hints:
-                    self._hints[symbol] = sympy.sympify(number.node.hint)
-                    self._graph.bindings[symbol] = node, method, dim
+                    self._hints[symbol] = sympy.sympify(traced_value(number))
+                    self.bindings[symbol] = node, method, dim
 
     def knows(self, *numbers: Any) -> bool:
         return all(
-            not isinstance(number, SYMBOLIC) or number.node.expr.free_symbols <= self._hints.keys()
+            not isinstance(number, SYMBOLIC)
+            or expression_of(number).free_symbols <= self._hints.keys()
             for number in numbers
         )
 
@@ -131,7 +146,8 @@ class Sizes:
             return parts[0] // parts[1]
         if parts and isinstance(size, (Mod, PythonMod)) and at_most(1, parts[1]):
             return parts[0] % parts[1]
-        # Strides step over max(1, size), which differs only where there is nothing to address.
+        # Torch computes strides from max(1, size). That differs from the size only in an empty
+        # tensor, whose strides are never used.
         is_at_least_one = isinstance(size, Max) and len(parts) == 2 and parts[0] == 1
         if is_at_least_one and (is_stride or at_most(1, parts[1])):
             return parts[1]
@@ -139,7 +155,7 @@ class Sizes:
 
     def _symbol(self, size: Any) -> Symbol:
         """Whatever is not polynomial is computed on the host, and reaches kernels as a symbol."""
-        symbols = self._graph.symbols
+        symbols = self.symbols
         fresh = f"n{len(symbols)}"
         name = next((name for name, known in symbols.items() if known == size), fresh)
         symbols[name] = size

@@ -18,7 +18,6 @@ from torchfuse.codegen.unit import Code
 from torchfuse.frontend.builder import whole
 from torchfuse.frontend.memory import is_aten
 from torchfuse.frontend.passes import streams
-from torchfuse.frontend.sizes import expression_of
 from torchfuse.fusion.plan import FusionPlan, Partition
 from torchfuse.ir.graph import Call, External, Graph, Value, View
 from torchfuse.ir.layout import Shape
@@ -27,6 +26,7 @@ from torchfuse.runtime.launcher import Toolchain, launchers
 from torchfuse.runtime.tensors import allocate, conform, materialize
 from torchfuse.runtime.unfused import Unfused
 from torchfuse.runtime.verify import Verifier
+from torchfuse.torch_private import expression_of
 
 _VARIABLE = re.compile(r"\bv\d+_\w+")
 

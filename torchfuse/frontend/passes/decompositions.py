@@ -21,7 +21,8 @@ from torchfuse.torch_private import OpOverload, get_decompositions, written_argu
 
 aten = torch.ops.aten
 
-#: The partitioner never recomputes a `detach`, and autograd puts one on each result it saves.
+#: These take torch's own decomposition. `detach` is here to be removed: autograd puts one on each
+#: result that it saves, and the partitioner would never recompute anything behind it.
 BY_TORCH = """
     detach
     nll_loss_forward nll_loss2d_forward binary_cross_entropy_with_logits smooth_l1_loss
@@ -61,7 +62,7 @@ def _nll_loss_backward(
     ignore_index: int,
     total_weight: Tensor,
 ) -> Tensor:
-    """A comparison with the class, which fuses, where torch's own scatters into zeros."""
+    """Compares each class with the target, which fuses. Torch's own scatters into zeros."""
     dim = min(1, x.dim() - 1)
     counted = target != ignore_index
     if reduction == 1:
@@ -77,7 +78,10 @@ def _nll_loss_backward(
 
 
 def _norm_in_float32(op: OpOverload, x: Tensor, *args: Any) -> Any:
-    """With float32 parameters the CPU keeps float32 statistics, but traces as if it did not."""
+    """For a 16-bit input with float32 parameters, eager on the CPU gives float32 statistics.
+
+    Tracing says that they are 16-bit. Widening the input first makes the two agree.
+    """
     mixed = x.dtype in HALVES and any(getattr(a, "dtype", None) == torch.float32 for a in args)
     if not (mixed and x.device.type == "cpu"):
         return NotImplemented

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, fx
 
 from torchfuse.frontend.memory import Aliasing
-from torchfuse.torch_private import external_object, stream_of
+from torchfuse.torch_private import external_object, is_sync_wrapper, stream_of, traced
 
 
 class _Entered(threading.local):
@@ -59,7 +59,7 @@ def leaving_streams(run: Callable[[list[Any]], Any]) -> Callable[[list[Any]], An
 
 
 def is_sync(node: fx.Node) -> bool:
-    """Dynamo's graph names an op, and AOTAutograd's names one of its overloads."""
+    """Whether it is a wait or an event. The text matches in Dynamo's graph and AOTAutograd's."""
     return node.op == "call_function" and str(node.target).startswith("streams.")
 
 
@@ -68,7 +68,7 @@ def is_barrier(node: fx.Node) -> bool:
 
 
 def uses_streams(graph: fx.Graph) -> bool:
-    return any(is_sync(n) or _is_wrapper(n) or stream_of(n) is not None for n in graph.nodes)
+    return any(is_sync(n) or is_sync_wrapper(n) or stream_of(n) is not None for n in graph.nodes)
 
 
 def make_explicit(module: fx.GraphModule) -> None:
@@ -78,15 +78,11 @@ def make_explicit(module: fx.GraphModule) -> None:
         _insert_switches(module.graph)
 
 
-def _is_wrapper(node: fx.Node) -> bool:
-    return node.op == "call_function" and getattr(node.target, "__name__", "") == "control_deps"
-
-
 def unwrap_syncs(module: fx.GraphModule) -> None:
     """Puts each wrapped op back in the graph. Program order then says all that the wrapper did."""
     graph = module.graph
     # Last first, because a wrapper names earlier ones among its dependencies.
-    for wrapper in reversed([node for node in graph.nodes if _is_wrapper(node)]):
+    for wrapper in reversed([node for node in graph.nodes if is_sync_wrapper(node)]):
         _, attribute, *operands = wrapper.args
         inner = attrgetter(attribute.target)(module).graph
         given = dict(zip(inner.find_nodes(op="placeholder"), operands, strict=True))
@@ -104,7 +100,10 @@ def unwrap_syncs(module: fx.GraphModule) -> None:
 
 
 def _write_inputs_early(graph: fx.Graph) -> None:
-    """Tracing moves writes to the graph's end, past the waits that were meant to follow them."""
+    """Moves each write to an input back up, to just after the last node that it must follow.
+
+    Tracing puts these writes at the graph's end, past the waits that were meant to follow them.
+    """
     aliasing = Aliasing(graph)
     for copy in graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
         target, source = copy.args[:2]
@@ -133,7 +132,7 @@ def _insert_switches(graph: fx.Graph) -> None:
             for node in nodes
             for operand in node.all_input_nodes
             if operand < nodes[0] and streams.get(owner[operand]) != stream
-            if isinstance(operand.meta.get("val"), Tensor)
+            if isinstance(traced(operand), Tensor)
         }
         with graph.inserting_before(nodes[0]):
             if current is not None:

@@ -8,7 +8,8 @@ import torch
 
 from torchfuse.frontend.rules.lazy import Lazy, Operand, call, lift, where
 from torchfuse.frontend.rules.pointwise import clamp, pointwise
-from torchfuse.frontend.rules.table import Site, known, rule
+from torchfuse.frontend.rules.site import Site, known
+from torchfuse.frontend.rules.table import rule
 from torchfuse.ir.dtypes import convert
 
 # 0.5 * (1 + tanh(u)) is sigmoid(2u), which is cheaper; 2u = x * (LINEAR + CUBIC * x * x).

@@ -9,7 +9,8 @@ import torch
 
 from torchfuse.frontend.rules.lazy import Lazy, Operand, call, lift, where
 from torchfuse.frontend.rules.pointwise import BOTH, INF, pointwise
-from torchfuse.frontend.rules.table import Site, rule
+from torchfuse.frontend.rules.site import Site
+from torchfuse.frontend.rules.table import rule
 from torchfuse.ir.dtypes import HALVES, math_dtype
 
 #: Scaling by this power of two takes every float to zero or infinity.

@@ -19,7 +19,8 @@ from torchfuse.frontend.rules.lazy import (
     where,
 )
 from torchfuse.frontend.rules.pointwise import masked_fill
-from torchfuse.frontend.rules.table import Site, Unsupported, dimensions, rule
+from torchfuse.frontend.rules.site import Site, dimensions
+from torchfuse.frontend.rules.table import Unsupported, rule
 from torchfuse.ir.index import Expr, Index, at_most, clamp, product
 from torchfuse.ir.layout import Shape, coordinates
 from torchfuse.ir.scalar import checked, keeping_checks

@@ -11,7 +11,8 @@ import torch
 
 from torchfuse.frontend.rules.lazy import Lazy, Operand, call, lift, replaced, where
 from torchfuse.frontend.rules.reductions import mean_and_spread
-from torchfuse.frontend.rules.table import Site, count, dimensions, rule
+from torchfuse.frontend.rules.site import Site, count, dimensions
+from torchfuse.frontend.rules.table import rule
 from torchfuse.ir.dtypes import math_dtype
 from torchfuse.ir.index import Index
 
@@ -184,7 +185,7 @@ def batch_norm(site: Site, x: Lazy, *rest: Any) -> Results:
         momentum, n = lift(momentum, x.dtype), lift(count(x, dims), x.dtype)
         running_mean = momentum * mean + (1 - momentum) * running_mean
         running_variance = momentum * (variance * n / (n - 1)) + (1 - momentum) * running_variance
-    scale = site.keep(1 / call("sqrt", variance + lift(eps, x.dtype)))
+    scale = site.intermediate(1 / call("sqrt", variance + lift(eps, x.dtype)))
     y = _affine(x - mean, _affine(scale, weight), bias)
     statistics = (mean, scale, running_mean, running_variance)
     return y, *(each and each.reshape([x.shape[1]]) for each in statistics)
@@ -206,7 +207,9 @@ def batch_norm_backward(site: Site, grad: Lazy, x: Lazy, weight: Any, *rest: Any
     x, dims = x.widened(), [0, *range(2, x.rank)]
     if not training:
         mean = running_mean
-        scale = site.keep(1 / call("sqrt", running_variance.to(x.dtype) + lift(eps, x.dtype)))
+        scale = site.intermediate(
+            1 / call("sqrt", running_variance.to(x.dtype) + lift(eps, x.dtype))
+        )
     grad, (weight, mean, scale) = grad.to(x.dtype), _per_channel(x, weight, mean, scale)
     standard = (x - mean) * scale
     grad_weight, grad_bias = _affine_backward(site, grad, standard, dims)

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from torchfuse.frontend.rules.lazy import Lazy, Operand, call, lift, where
-from torchfuse.frontend.rules.table import AnyRule, Site, Unsupported, known, rule
+from torchfuse.frontend.rules.site import Site, known
+from torchfuse.frontend.rules.table import AnyRule, Unsupported, rule
 from torchfuse.ir.dtypes import HALVES, holds, math_dtype
 from torchfuse.ir.index import Expr
 

@@ -11,7 +11,8 @@ import torch
 
 from torchfuse.frontend.rules.arithmetic import power_by_number
 from torchfuse.frontend.rules.lazy import Lazy, Operand, call, lift, positions, where
-from torchfuse.frontend.rules.table import Site, count, dimensions, known, reduced_shape, rule
+from torchfuse.frontend.rules.site import Site, count, dimensions, known, reduced_shape
+from torchfuse.frontend.rules.table import rule
 from torchfuse.ir.dtypes import math_dtype
 from torchfuse.ir.index import at_most
 from torchfuse.ir.layout import contiguous_strides, offset_at

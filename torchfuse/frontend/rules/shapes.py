@@ -13,8 +13,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from torchfuse.frontend.sizes import expression_of
-from torchfuse.torch_private import traced_value
+from torchfuse.torch_private import expression_of, traced_value
 
 #: Each is a bool, or a SymBool where sizes are dynamic.
 Conditions = Iterator[Any]
@@ -27,7 +26,10 @@ _NO_END = 1 << 62
 
 
 def conditions(name: str, args: Sequence[Any], result: Tensor | None = None) -> Conditions:
-    """Making them adds no guard. Without a `result`, only a listed op has any."""
+    """What must hold of a call's sizes. Asking for the conditions adds no guard.
+
+    An op that is not listed must broadcast to `result`, and has no conditions if that is None.
+    """
     if name in _CONTRACTS:
         return _CONTRACTS[name](*args)
     tensors = [arg for arg in args if isinstance(arg, Tensor)]
@@ -107,7 +109,9 @@ def _gather(x: Tensor, dim: int, index: Tensor, *_: Any) -> Conditions:
 def _masked(x: Tensor, indices: Sequence[Tensor | None], *_: Any) -> Conditions:
     if indices and indices[0] is not None and indices[0].dtype == torch.bool:
         yield from _shaped(x.shape[: indices[0].dim()], indices[0])
-    else:  # No rule is asked for an empty result, so none could leave this scatter to ATen.
+    else:
+        # The rule leaves a scatter to ATen, which checks its indices. But no rule runs for an empty
+        # result, so that case is refused here.
         yield not any(_is_plainly(size, 0) for size in x.shape)
 
 

@@ -18,18 +18,18 @@ from typing import Any
 import torch
 from torch.fx.operator_schemas import get_signature_for_torch_op
 
-from torchfuse.frontend.sizes import SYMBOLIC, expression_of
+from torchfuse.frontend.sizes import SYMBOLIC
 from torchfuse.ir.dtypes import math_dtype
-from torchfuse.torch_private import OpOverload, lower_bound, pytree, traced_value
+from torchfuse.torch_private import OpOverload, expression_of, lower_bound, pytree, traced_value
 
-#: Their arguments do not shrink with their tensors, or they have no CPU kernel.
+#: These have no CPU kernel, or take positions and sizes that would not fit tiny tensors.
 _NOT_TRIED = re.compile(
     "_scatter|^(slice|select)_|index_put|arange|repeat|shuffle|cudnn|miopen|fma|detach|glu_b"
 )
 #: Eager's GPU kernels take operands, or numbers beyond a 16-bit float, that its CPU kernels refuse.
 _NOT_TRIED_FOR_GPU = re.compile("softmax|(layer|group|batch|rms|weight)_norm|log_sigmoid")
 _WIDER_ON_GPU = re.compile("add|sub|clamp|hardtanh")
-#: Zero is the safe index, as one is the safe divisor.
+#: These get tensors of zeros, a valid index. All other ops get ones, a valid divisor.
 _TAKES_INDICES = re.compile("index|gather|embedding|nll_loss")
 _SIZE_ARGUMENTS = ("size", "normalized_shape", "N", "C", "group", "n", "m")
 _REPLACED = {"pad": 1, "correction": 0, "device": "cpu"}
@@ -78,7 +78,7 @@ def _parameters(op: OpOverload) -> list[str]:
 
 
 def _shrunk(size: Any) -> int:
-    """Eager treats no elements and one element apart, but two like any more."""
+    """Sizes 0 and 1 are special to eager, so they stay. Every larger size becomes 2."""
     value = traced_value(size)
     return 2 if value is None else min(value, 2)
 
@@ -98,7 +98,7 @@ def _extreme(number: Any, high: bool) -> bool | int | float:
 
 @lru_cache(maxsize=1 << 12)
 def _error_of(op: OpOverload, call: Any, positional: int, text: str) -> str:
-    """`text` is for the cache, to which 1, 1.0 and True are equal."""
+    """`text` only keeps the cache from mixing up 1, 1.0 and True, which compare equal."""
     fill = torch.zeros if _TAKES_INDICES.search(op.__name__) else torch.ones
 
     def attempt() -> str:

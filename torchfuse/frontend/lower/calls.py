@@ -1,0 +1,98 @@
+"""Adds what no kernel computes: the graph's inputs, and calls that stay with ATen."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from torch import fx
+
+from torchfuse.frontend import memory
+from torchfuse.frontend.builder import Builder
+from torchfuse.frontend.lower.survey import Survey
+from torchfuse.frontend.passes import streams
+from torchfuse.frontend.sizes import NUMBERS
+from torchfuse.ir.graph import Call, External, View
+from torchfuse.torch_private import OpOverload, traced
+
+_ALLOCATIONS = """
+    empty empty_like empty_strided empty_permuted new_empty new_empty_strided
+""".split()
+
+
+def add_input(node: fx.Node, survey: Survey, builder: Builder) -> None:
+    builder.share([node.name])
+    builder.bind(node, _external(node, traced(node), node.name, survey, builder))
+
+
+def add_call(node: fx.Node, reason: str | None, survey: Survey, builder: Builder) -> None:
+    """`reason` says why the node is not fused."""
+    operands = [_memory_of(each, builder) for each in node.all_input_nodes]
+    reason = None if _moves_no_data(node) else reason
+    call = builder.add_call(node, reason, operands, is_barrier=node in survey.barriers)
+    source = memory.aliased(node)
+    if source or not memory.is_aten(node):
+        builder.share(operands)
+    for each in memory.written(node):
+        builder.record_write(call, _memory_of(each, builder))
+        # Where two written operands are views of one value, only the first makes a new value.
+        if each in call.arguments and call.arguments[each] == builder.view_of(each):
+            builder.written_by(call, builder.value(call.arguments[each].base))
+    result, place = traced(node), _memory_of(source, builder) if source else None
+    if isinstance(result, (list, tuple)):
+        items = enumerate(result)
+        builder.bind(
+            node, [_external(node, each, place, survey, builder, call, (k,)) for k, each in items]
+        )
+    else:
+        builder.bind(node, _external(node, result, place, survey, builder, call))
+
+
+def _moves_no_data(node: fx.Node) -> bool:
+    """Views, allocations, assertions, waits and arithmetic on sizes are not worth reporting."""
+    if streams.is_barrier(node):
+        return True
+    if not isinstance(node.target, OpOverload):
+        return node.target is operator.getitem or isinstance(traced(node), NUMBERS)
+    name = node.target.overloadpacket.__name__
+    return memory.is_view(node) or name in _ALLOCATIONS or name.startswith(("sym_", "_assert"))
+
+
+def _memory_of(node: fx.Node, builder: Builder) -> str:
+    """The name of the memory behind a node, even one that is no value, like a complex view."""
+    while (view := builder.view_of(node)) is None:
+        if (source := memory.aliased(node)) is None:
+            return node.name
+        node = source
+    return builder.value(view.base).memory
+
+
+def _external(
+    node: fx.Node,
+    result: Any,
+    place: str | None,
+    survey: Survey,
+    builder: Builder,
+    call: Call | None = None,
+    position: tuple[int, ...] = (),
+) -> View | None:
+    """`place` names the memory that the result lies in; None if that memory is new."""
+    if survey.objection_to(result):
+        return None
+    name = next(builder.unused_names(node))
+    shape, strides = survey.sizes.layout(result)
+    if not memory.is_aten(node):
+        builder.share([place or name])
+    return builder.add_external(
+        External(
+            name=name,
+            dtype=result.dtype,
+            device=result.device,
+            shape=shape,
+            strides=strides,
+            origin=node,
+            memory=place or name,
+            call=call.name if call else None,
+            position=position,
+        )
+    )

@@ -1,0 +1,66 @@
+"""Lowers the `copy_` that ends each write to an input into a value in that input's memory."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor, fx
+
+from torchfuse.frontend.builder import Builder, whole
+from torchfuse.frontend.lower.survey import Survey
+from torchfuse.frontend.lower.views import operand_view
+from torchfuse.frontend.rules.lazy import Lazy
+from torchfuse.frontend.rules.table import Unsupported
+from torchfuse.ir.graph import Computed, Value, View
+from torchfuse.ir.layout import is_injective
+from torchfuse.ir.scalar import Load
+from torchfuse.torch_private import traced
+
+
+def lower_copy(node: fx.Node, survey: Survey, builder: Builder) -> View:
+    operands: Any = node.args[:2]
+    destination, source = (operand_view(each, survey, builder) for each in operands)
+    old, new = builder.value(destination.base), builder.value(source.base)
+    survey.require_device(traced(operands[0]))
+    if 0 in destination.shape:
+        return destination
+    if node in survey.barriers:
+        raise Unsupported("a custom or higher-order op may have returned what it writes to")
+    is_input = old.origin.op == "placeholder" or old.overwrites is not None
+    if not (is_input and destination == whole(old) and new.device == old.device):
+        raise Unsupported("it writes to part of a tensor, or between devices")
+    if not is_injective(old.shape, old.strides):
+        raise Unsupported("it writes to a tensor that may overlap itself")
+    # Where it can, the source is computed straight into the input, and nothing is copied.
+    if not (
+        isinstance(new, Computed)
+        and builder.element(source) is Load(new.name, new.offset, new.dtype)
+        and source.shape == new.shape
+        and survey.aliasing.is_private(operands[1])
+        and not _needs_own_memory(new, survey, builder)
+        and builder.can_overwrite(new, old)
+    ):
+        new = _copy(node, source, old, builder)
+    builder.overwrite(new, old)
+    return whole(new)
+
+
+def _needs_own_memory(value: Computed, survey: Survey, builder: Builder) -> bool:
+    """Whether a tensor that is `value` is returned, written, or given to an op that may keep it."""
+    origin = value.origin
+    tensors = [origin] if isinstance(traced(origin), Tensor) else list(origin.users)
+    return builder.is_shared(value.memory) or any(
+        not survey.aliasing.is_private(tensor)
+        for tensor in tensors
+        if getattr(builder.lowered(tensor), "base", None) == value.name
+    )
+
+
+def _copy(node: fx.Node, source: View, old: Value, builder: Builder) -> Computed:
+    """The elements of `source`, as a new value that can take the memory of `old`."""
+    body = Lazy(source.shape, builder.element(source)).expand(old.shape).to(old.dtype).body
+    new = builder.compute(node, old.shape, body, old.strides, old.device)
+    if builder.can_overwrite(new, old):
+        return new
+    # As in `x.copy_(x.t())`, the source is other elements of `old`, so it needs a temporary.
+    return builder.compute(node, old.shape, builder.element(whole(new)), old.strides, old.device)

@@ -1,0 +1,94 @@
+"""What a rule is told about one use of its op, and how it makes reductions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from torchfuse.frontend.rules.lazy import Lazy, lift, replaced
+from torchfuse.frontend.rules.table import Unsupported
+from torchfuse.ir import scalar
+from torchfuse.ir.index import Index, product
+from torchfuse.ir.layout import Shape, contiguous_strides, coordinates, offset_at
+from torchfuse.ir.reducers import REDUCERS
+
+
+@dataclass(frozen=True)
+class Site:
+    """One use of an op. The shape, dtype and device are those of its first result."""
+
+    shape: Shape
+    dtype: torch.dtype
+    device: torch.device
+    #: The traced values of the positional arguments.
+    traced: Sequence[Any]
+    #: Unused names for the intermediates.
+    names: Iterator[str]
+    #: The formulas that the rule has named, in order. Each becomes a contiguous value.
+    intermediates: dict[str, Lazy] = field(default_factory=dict)
+
+    @property
+    def on_gpu(self) -> bool:
+        """Whether to round as eager's GPU kernels do. The emulator's tensors are on the CPU."""
+        return self.device.type != "cpu"
+
+    def intermediate(self, x: Lazy) -> Lazy:
+        """Makes `x` a value of its own, which fusion may store or inline, and reads it back."""
+        name = next(self.names)
+        self.intermediates[name] = x
+        offset = offset_at(coordinates(x.shape), contiguous_strides(x.shape))
+        return Lazy(x.shape, scalar.Load(name, offset, x.dtype))
+
+    def reduce(
+        self,
+        op: str,
+        x: Lazy,
+        dims: Sequence[int],
+        keepdim: bool = True,
+        then: Callable[[Lazy], Lazy] = lambda total: total,
+    ) -> Lazy:
+        """`then` finishes each result, such as a mean's division, inside the same value."""
+        if x.dtype == torch.bool:
+            op = {"max": "or", "sum": "or", "min": "and", "prod": "and"}.get(op, op)
+        shape = reduced_shape(x.shape, dims, keepdim)
+        over = coordinates([x.shape[dim] for dim in dims], "r")
+        if count(x, dims) == 0:
+            return then(lift(REDUCERS[op].identity[0](x.dtype), x.dtype)).expand(shape)
+        kept = [i for dim, i in enumerate(coordinates(shape)) if not (keepdim and dim in dims)]
+        inner, outer = iter(over), iter(kept)
+        element = x.at([next(inner if dim in dims else outer) for dim in range(x.rank)])
+        if count(x, dims) == 1:
+            only = Lazy(shape, element)
+            # Eager's sum starts from 0.0, which turns a lone -0.0 into 0.0.
+            return then(only + 0 if op == "sum" and x.is_float else only)
+        return self.intermediate(then(Lazy(shape, scalar.reduction(op, [element], over, kept))))
+
+    def mean(self, x: Lazy, dims: Sequence[int]) -> Lazy:
+        return self.reduce("sum", x, dims, then=lambda total: total / count(x, dims))
+
+
+def count(x: Lazy, dims: Sequence[int]) -> Index:
+    return product(x.shape[dim] for dim in dims)
+
+
+def reduced_shape(shape: Shape, dims: Sequence[int], keepdim: bool) -> Shape:
+    for dim in sorted(dims, reverse=True):
+        shape = replaced(shape, dim, *[1] * keepdim)
+    return shape
+
+
+def dimensions(x: Lazy, dim: int | Sequence[int] | None) -> list[int]:
+    """Sorted and not negative. None and, as in most of torch, an empty list mean all."""
+    listed = [dim] if isinstance(dim, int) else dim or range(x.rank)
+    return sorted(each % x.rank for each in listed) if x.rank else []
+
+
+def known(operand: Any, what: str) -> Any:
+    """The value of an argument that must be the same in every call."""
+    value = operand.constant if isinstance(operand, Lazy) else operand
+    if not isinstance(value, (bool, int, float)):
+        raise Unsupported(f"its {what} changes between calls")
+    return value
