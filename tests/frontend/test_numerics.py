@@ -54,6 +54,36 @@ def test_masked_and_infinite_rows(length, target):
 
 
 @on_each_target
+@pytest.mark.parametrize(
+    ("length", "dim", "dtype"),
+    [
+        *((length, 1, torch.float32) for length in (1, 5, 300, 70_001)),
+        (300, 0, torch.float32),
+        (70_001, 1, torch.float64),
+        (300, 1, torch.bfloat16),
+    ],
+)
+def test_logsumexp_of_special_values(length, dim, dtype, target):
+    """A row of 70,001 is too long for a GPU's registers, so its maximum and sum share a sweep."""
+    special = [NAN, INF, -INF, torch.finfo(dtype).max, 0.5]
+    ends = torch.cartesian_prod(*[torch.tensor(special, dtype=dtype)] * 2)
+    x = randn(2, len(ends), length, dtype=dtype)
+    x[1] = -INF
+    x[..., 0], x[..., -1] = ends.unbind(1)
+    x = x.flatten(0, 1).movedim(1, dim).contiguous()
+    [ours] = fresh([x], target)
+    got = check(lambda x: x.logsumexp(dim), x, target=target, kernels=1)(ours)
+    # `check` scales its tolerance by the mean result, which the largest float makes useless.
+    close = 1e-2 if dtype in HALVES else 1e-5
+    torch.testing.assert_close(got, ours.logsumexp(dim), rtol=close, atol=close, equal_nan=True)
+
+
+@on_each_target
+def test_logsumexp_of_empty_rows(target):
+    check(lambda x: (x.logsumexp(1), x.logsumexp(0)), randn(3, 0), target=target)
+
+
+@on_each_target
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int32, torch.int64])
 def test_integers_wrap_and_round_as_in_eager(dtype, target):
     info = torch.iinfo(dtype)

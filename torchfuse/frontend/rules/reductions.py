@@ -124,10 +124,12 @@ rule("std.correction")(lambda *args, **kwargs: _spread_and_mean(True, *args, **k
 
 @rule("logsumexp")
 def logsumexp(site: Site, x: Lazy, dim: Dim, keepdim: bool = False) -> Lazy:
+    """It has softmax's two reductions, so that kernel/pairing.py can make them one sweep."""
     x, dims = x.to(math_dtype(site.dtype)), dimensions(x, dim)
-    shift = site.reduce("max", x, dims, then=lambda top: where(abs(top).eq(math.inf), 0, top))
-    log = site.reduce("sum", call("exp", x - shift), dims, then=partial(call, "log"))
-    return (log + shift).reshape(site.shape)
+    top = site.reduce("max", x, dims)
+    log = site.reduce("sum", call("exp_nonpositive", x - top), dims, then=partial(call, "log"))
+    # An infinite maximum is the answer. The sum is then NaN, from subtracting it from itself.
+    return where(abs(top).eq(math.inf), top, log + top).reshape(site.shape)
 
 
 @rule("linalg_vector_norm")
