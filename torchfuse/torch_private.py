@@ -5,11 +5,12 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import cache
 from typing import Any
 
 import sympy
 import torch
-from functorch.compile import min_cut_rematerialization_partition
+from functorch.compile import aot_function, make_boxed_func, min_cut_rematerialization_partition
 from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.graph_bytecode_inputs import get_external_object_by_index
@@ -24,6 +25,7 @@ from torch._subclasses.fake_tensor import (
     is_fake,
 )
 from torch.fx.experimental.symbolic_shapes import guard_or_true, statically_known_true
+from torch.fx.operator_schemas import get_signature_for_torch_op
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.functions import FloorDiv, Max, Mod, PythonMod
 from torch.utils._sympy.printers import PythonPrinter
@@ -39,9 +41,11 @@ __all__ = [
     "OutputCode",
     "PythonMod",
     "aot_autograd",
+    "aot_function",
     "get_decompositions",
     "guard_or_true",
     "is_fake",
+    "make_boxed_func",
     "min_cut_rematerialization_partition",
     "pytree",
     "statically_known_true",
@@ -108,6 +112,12 @@ def lower_bound(number: Any, expression: Any) -> int | None:
     """The least that `expression` can be, by the guards that `number` was traced under."""
     low = number.node.shape_env.bound_sympy(expression).lower
     return int(low) if low.is_Integer else None
+
+
+@cache
+def parameter_names(op: OpOverload) -> list[str]:
+    """As Python knows them, so the first tensor is "input" where the schema says "self"."""
+    return [name for each in get_signature_for_torch_op(op) or () for name in each.parameters]
 
 
 def written_arguments(op: OpOverload) -> Iterable[tuple[int, str]]:

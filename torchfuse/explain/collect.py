@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from functorch.compile import make_boxed_func
 from torch import fx
 
 from torchfuse.backend import through_autograd
@@ -25,7 +24,7 @@ from torchfuse.ir.graph import Call, op_name, source_line
 from torchfuse.options import Options
 from torchfuse.partition import partition
 from torchfuse.pipeline import Translation, translate
-from torchfuse.torch_private import pytree, traced_value
+from torchfuse.torch_private import make_boxed_func, pytree, traced_value
 
 #: These read only a part of their first operand.
 _LOOKUPS = ("embedding", "gather", "index", "index_select", "unsafe_index")

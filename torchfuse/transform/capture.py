@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
-from functorch.compile import aot_function
 from torch import Tensor, fx, nn
 
 from torchfuse.errors import TorchfuseError
 from torchfuse.frontend.passes.decompositions import decompositions
-from torchfuse.torch_private import DATA_DEPENDENT, FakeTensorMode, is_plain, pytree
+from torchfuse.torch_private import DATA_DEPENDENT, FakeTensorMode, aot_function, is_plain, pytree
 
 
 @dataclass(frozen=True)

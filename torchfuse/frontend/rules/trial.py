@@ -12,15 +12,21 @@ import warnings
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import torch
-from torch.fx.operator_schemas import get_signature_for_torch_op
 
 from torchfuse.frontend.sizes import SYMBOLIC
 from torchfuse.ir.dtypes import math_dtype
-from torchfuse.torch_private import OpOverload, expression_of, lower_bound, pytree, traced_value
+from torchfuse.torch_private import (
+    OpOverload,
+    expression_of,
+    lower_bound,
+    parameter_names,
+    pytree,
+    traced_value,
+)
 
 #: These have no CPU kernel, or take positions and sizes that would not fit tiny tensors.
 _NOT_TRIED = re.compile(
@@ -49,7 +55,7 @@ def objection(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], on
     if _NOT_TRIED.search(name) or (on_gpu and _NOT_TRIED_FOR_GPU.search(name)):
         return ""
     widens = on_gpu and bool(_WIDER_ON_GPU.search(name))
-    named = dict(zip(_parameters(op), args, strict=False)) | dict(kwargs)
+    named = dict(zip(parameter_names(op), args, strict=False)) | dict(kwargs)
 
     def small(parameter: str, value: Any, high: bool) -> Any:
         if isinstance(value, (list, tuple)):
@@ -70,11 +76,6 @@ def objection(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], on
         if error := _error_of(op, call, len(args), repr(call)):
             return error
     return ""
-
-
-@cache
-def _parameters(op: OpOverload) -> list[str]:
-    return [name for each in get_signature_for_torch_op(op) or () for name in each.parameters]
 
 
 def _shrunk(size: Any) -> int:
