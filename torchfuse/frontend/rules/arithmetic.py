@@ -37,7 +37,7 @@ def _wide(site: Site, x: Operand) -> Lazy:
 
 
 def _operands(site: Site, *operands: Operand, wide: Sequence[int] = ()) -> list[Lazy]:
-    """Rounded to a 16-bit result's dtype, but for scalars at the positions `wide`."""
+    """Each is first rounded to the result's dtype, except a scalar at one of the `wide` places."""
     return [
         (_wide if k in wide and _is_scalar(site, k) else _rounded)(site, operand)
         for k, operand in enumerate(operands)

@@ -26,10 +26,13 @@ def _operator(op: str, swapped: bool = False) -> Callable[[Lazy, Operand], Lazy]
 
 @dataclass(frozen=True, eq=False)
 class Lazy:
-    """Operands of one operation have one dtype; plain numbers take it on."""
+    """A tensor as a formula for one element.
+
+    The tensors in one operation must have the same dtype, and plain numbers are converted to it.
+    """
 
     shape: Shape
-    #: In `coordinates(shape)`.
+    #: The element at `coordinates(shape)`.
     body: Scalar
 
     __add__, __radd__ = _operator("add"), _operator("add", swapped=True)

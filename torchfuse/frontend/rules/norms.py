@@ -75,7 +75,7 @@ def _affine(x: Lazy, weight: Lazy | None, bias: Lazy | None = None) -> Lazy:
 def _standardise_backward(
     site: Site, grad: Lazy, standard: Lazy, dims: Dims, centred: bool = True
 ) -> Lazy:
-    """The gradient of standardising along `dims`, but for the factor 1 / deviation."""
+    """The gradient of standardising along `dims`, without the factor 1 / deviation."""
     along = standard * site.mean(grad * standard, dims)
     return grad - site.mean(grad, dims) - along if centred else grad - along
 

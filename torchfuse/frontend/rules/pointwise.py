@@ -27,13 +27,14 @@ def pointwise(
 ) -> Callable[[AnyRule], AnyRule]:
     """Register a formula. Its operands arrive in the dtype that eager computes in.
 
-    That follows from the result's dtype or, if the op `compares`, from the operands'. Eager rounds
-    tensors, and the numbers at the positions `rounded`, to a 16-bit dtype before it widens them.
+    The op's dtype is its result's or, if it `compares`, its operands' common one. A 16-bit float
+    is computed in float32. Eager first rounds each tensor to the op's dtype, but a Python number
+    only at the positions `rounded`, and on a GPU also at `rounded_on_gpu`.
     """
 
     def register(formula: AnyRule) -> AnyRule:
         @rule(names)
-        def lower(site: Site, *args: Any, **kwargs: Any) -> Any:
+        def with_promotion(site: Site, *args: Any, **kwargs: Any) -> Any:
             dtype = _common_dtype(site.traced[:2]) if compares else site.dtype
             tensors = [k for k, each in enumerate(site.traced) if isinstance(each, torch.Tensor)]
             narrow = {*tensors, *rounded, *(rounded_on_gpu if site.on_gpu else ())}
@@ -57,6 +58,7 @@ def _common_dtype(traced: Sequence[Any]) -> torch.dtype:
     return torch.result_type(operands[0], operands[-1])
 
 
+#: The positions of a binary op's operands, for `rounded`.
 BOTH = (0, 1)
 
 for _name in """

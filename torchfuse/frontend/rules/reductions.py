@@ -84,8 +84,9 @@ def mean_and_spread(
 ) -> tuple[Lazy, Lazy]:
     """The mean, and `then` of the sum of squared deviations from it, computed in `dtype`.
 
-    Equal values must give themselves and zero. Unless `dtype` has the spare bits to add them
-    exactly, the second sweep also sums the deviations, which measures the first one's error.
+    A row of equal values must give exactly that value and zero. That needs an exact sum, so unless
+    `dtype` has bits to spare, the second sweep also sums the deviations. Their sum is the rounding
+    error of the first sweep, and corrects both results.
     """
     n, spare = count(x, dims), int(torch.finfo(x.dtype).eps / torch.finfo(dtype).eps)
     x = x.to(dtype)
