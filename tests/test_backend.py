@@ -1,5 +1,6 @@
 """The backend as a user meets it: options, errors, logs, threads and processes."""
 
+import ctypes
 import gc
 import os
 import subprocess
@@ -145,23 +146,36 @@ def test_threads_share_one_compiled_function(target):
         assert_same(repeats, [function(x)] * 10, scale=4)
 
 
-@on_one_path
-def test_100_000_calls_leak_nothing():
-    def resident_pages():
-        gc.collect()
-        return int(Path("/proc/self/statm").read_text().split()[1]), len(gc.get_objects())
+class HeapStatistics(ctypes.Structure):
+    """glibc's `mallinfo2`."""
 
-    x = randn(200, 2)
+    _NAMES = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+    _fields_ = tuple((name, ctypes.c_size_t) for name in _NAMES.split())
+
+
+def memory_in_use():
+    """Malloc's bytes and Python's blocks. Resident pages would count the holes between them."""
+    statistics = ctypes.CDLL(None).mallinfo2
+    statistics.restype = HeapStatistics
+    gc.collect()
+    heap = statistics()
+    return heap.uordblks + heap.hblkhd, sys.getallocatedblocks()
+
+
+@on_one_path
+@pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs glibc 2.33")
+def test_calls_leak_nothing():
+    calls, x = 5000, randn(200, 2)
     run = check(lambda x: x.sum(0), x)
-    for _ in range(1000):
-        run(x)
-    resident_pages()  # Counting the objects takes memory of its own.
-    pages, objects = resident_pages()
-    for _ in range(100_000):
-        run(x)
-    pages_after, objects_after = resident_pages()
-    assert pages_after - pages < 256
-    assert objects_after - objects < 100
+    seen = []
+    for _ in range(2):  # The first round fills free lists and caches.
+        for _ in range(calls):
+            run(x)
+        seen.append(memory_in_use())
+    (heap, blocks), (heap_after, blocks_after) = seen
+    # The least that a call can leak is a pointer in a list, or one small object.
+    assert heap_after - heap < 4 * calls
+    assert blocks_after - blocks < calls / 10
 
 
 @on_one_path
