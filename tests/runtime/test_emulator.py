@@ -5,6 +5,7 @@ from importlib.resources import files
 
 import pytest
 import torch
+from harness import assert_same, compiled, kernels_in
 
 from torchfuse.runtime.cache import KernelCache
 from torchfuse.runtime.emulator import EmulatorError, load, reversed_threads
@@ -169,6 +170,24 @@ def test_a_pack_must_lie_within_one_range(kernels):
 def test_a_misaligned_pack(kernels):
     with pytest.raises(EmulatorError, match="kernel copy_packs: misaligned access"):
         run(kernels["copy_packs"], 2, torch.zeros(8 * BLOCK))
+
+
+def test_a_tensor_at_a_whole_element_is_not_excused_for_a_misaligned_pack(kernels):
+    x = torch.zeros(8 * BLOCK)[1:]
+    with pytest.raises(EmulatorError, match="kernel copy_packs: misaligned access"):
+        run(kernels["copy_packs"], 0, x, ranges=[(x.data_ptr(), x.nbytes, x.itemsize)])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+def test_a_tensor_may_start_at_any_byte_as_in_a_mapped_checkpoint(dtype):
+    values = torch.randn(40, 64).to(dtype)
+    memory = bytearray(b"\0" + bytes(values.view(torch.uint8).flatten().tolist()))
+    x = torch.frombuffer(memory, dtype=dtype, offset=1).view(40, 64)
+    assert x.data_ptr() % x.itemsize
+    function = lambda x: (x.amax(1), x.t().contiguous() * 2)
+    emulated = compiled(function, "cuda:sm_90")
+    assert_same(emulated(x), function(values))
+    assert kernels_in(lambda: emulated(x))
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,9 @@ namespace emulator {
 using Word = unsigned long long;
 
 // Sorted by `begin`; `reach` is the furthest end of this range and those before it.
-struct Range { Word begin, reach; };
+// `skew` is how far a tensor lies off a multiple of its element size, as one that is mapped from a
+// checkpoint can. A GPU would hold an aligned copy.
+struct Range { Word begin, reach, skew; };
 
 // Mirrored by _Request in emulator.py.
 struct Request {
@@ -201,7 +203,7 @@ __attribute__((noinline)) inline void check_access(const void* pointer, int byte
   for (Word count = machine.request->range_count; count > 1; count -= count / 2)
     range += range[count / 2].begin <= address ? count / 2 : 0;
   const bool inside = address <= range->reach && Word(bytes) <= range->reach - address;
-  if (inside && (address & (alignment - 1)) == 0) return;
+  if (inside && ((address - range->skew) & (alignment - 1)) == 0) return;
   // After a bad index a GPU would have stopped already; an empty table has no element 0.
   if (!(machine.request->status & BAD_INDEX))
     report("%s access: thread %u of block %u touches %d bytes at %p",

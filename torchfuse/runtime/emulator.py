@@ -16,8 +16,10 @@ from torchfuse.errors import TorchfuseError
 from torchfuse.runtime.cache import KernelCache
 from torchfuse.runtime.cpp import load_library
 
-#: (grid, block, packed arguments, (address, byte length) of what may be touched) -> status bits
-Launch = Callable[[int, int, bytes, Sequence[tuple[int, int]]], int]
+#: Memory that may be touched: its address, its byte length and, optionally, its element size.
+Span = tuple[int, ...]
+#: (grid, block, packed arguments, spans) -> status bits
+Launch = Callable[[int, int, bytes, Sequence[Span]], int]
 
 # Hidden visibility keeps the loader from merging the statics of different libraries.
 _FLAGS = ("-O1", "-ffp-contract=off", "-fwrapv", "-fno-strict-aliasing", "-fvisibility=hidden")
@@ -83,7 +85,7 @@ def _launch(
     grid: int,
     block: int,
     arguments: bytes,
-    ranges: Sequence[tuple[int, int]],
+    ranges: Sequence[Span],
 ) -> int:
     if not 1 <= grid <= _MAX_GRID:
         raise EmulatorError(f"kernel {name}: illegal grid of {grid} blocks")
@@ -97,7 +99,7 @@ def _launch(
         arguments=arguments,
         argument_bytes=len(arguments),
         ranges=(ctypes.c_uint64 * len(table))(*table),
-        range_count=len(table) // 2,
+        range_count=len(table) // 3,
         stack_bytes=_STACK_BYTES,
     )
     with _one_launch:
@@ -108,11 +110,11 @@ def _launch(
     return int(request.status)
 
 
-def _range_table(ranges: Sequence[tuple[int, int]]) -> list[int]:
-    """Flat (begin, furthest end so far) pairs, so that one binary search handles overlaps."""
-    table = [0, 0]  # every address finds an entry at or below it
-    for address, length in sorted(ranges):
-        table += address, max(table[-1], address + length)
+def _range_table(ranges: Sequence[Span]) -> list[int]:
+    """Flat (begin, furthest end so far, skew) triples, so that a binary search handles overlaps."""
+    table = [0, 0, 0]  # every address finds an entry at or below it
+    for address, length, *itemsize in sorted(ranges):
+        table += address, max(table[-2], address + length), address % itemsize[0] if itemsize else 0
     return table
 
 

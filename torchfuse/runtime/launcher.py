@@ -164,12 +164,13 @@ def _launcher_source(kernel: Kernel, code: Code, toolchain: Toolchain, aligned: 
     return "\n    ".join([f"def launch({arguments}):", *lines])
 
 
-def _spans(*tensors: torch.Tensor) -> list[tuple[int, int]]:
+def _spans(*tensors: torch.Tensor) -> list[emulator.Span]:
     """The memory that the emulator lets a kernel touch."""
     return [
         (
             t.data_ptr(),
             t.itemsize * (1 + sum((n - 1) * s for n, s in zip(t.shape, t.stride(), strict=True))),
+            t.itemsize,
         )
         for t in tensors
         if t.numel()
