@@ -23,6 +23,8 @@ _BY_NAME = """
     nn.functional.rms_norm nn.functional.leaky_relu nn.functional.hardswish nn.functional.softmin
 """.split()
 _SPECIAL = re.compile("bessel|gamma|polynomial|airy|zeta|^(special.)?i[01]e?$")
+#: An infinity or NaN has no integer, and CUDA's conversion gives another than the CPU's.
+_CASTS_TO_INTEGER = ("byte", "char", "short", "int", "long")
 _MOVES_NO_DATA = re.compile(r"aten::(empty|as_strided|view|alias|detach|lift_fresh|item|_local)")
 
 
@@ -32,12 +34,15 @@ def entries():
     return [op for op in chosen if "jiterator" not in op.name and "hash" not in op.name]
 
 
-def _samples(op, dtype, device, limit):
+def _samples(op, dtype, target, limit):
     """Spread over all that eager accepts, with eager's results."""
+    device = device_of(target)
     samples = list(op.sample_inputs(device, dtype))
     if isinstance(op, info.UnaryUfuncInfo) and dtype.is_floating_point and samples:
         special = [0.0, -0.0, 0.5, -1, 1, 2.5, -20, 100, 1e-4, torch.inf, -torch.inf, torch.nan]
         extremal = torch.tensor(special, dtype=dtype, device=device)
+        if op.name in _CASTS_TO_INTEGER and device == "cpu" and target.startswith(("cuda", "gpu")):
+            extremal = extremal[extremal.isfinite()]
         if not samples[0].args:
             samples.insert(0, info.SampleInput(extremal, kwargs=samples[0].kwargs))
     for sample in samples[:: -(-len(samples) // limit) or 1]:
@@ -75,7 +80,7 @@ def check(op, dtypes, target, limit):
     """All its samples in one graph. Gives the faults, and the ATen ops that still ran."""
     device = device_of(target)
     supported = [dtype for dtype in dtypes if dtype in op.supported_dtypes(device)]
-    cases = [case for dtype in supported for case in _samples(op, dtype, device, limit)]
+    cases = [case for dtype in supported for case in _samples(op, dtype, target, limit)]
     function = op.op
     run = compiled(lambda calls: [function(*a, **k) for a, k in calls], target, fullgraph=False)
     calls = [arguments for arguments, _ in cases]
