@@ -83,7 +83,10 @@ def assert_same(got, want, scale=1):
             continue
         rtol, atol = TOLERANCES.get(expected.dtype, (0, 0))
         if expected.is_floating_point() and expected.numel():
-            atol *= max(1, float(expected.detach().double().nan_to_num(0, 0, 0).abs().mean()))
+            sizes = expected.detach().double().nan_to_num(0, 0, 0).abs()
+            atol *= max(1, float(sizes.mean()))
+            if expected.itemsize == 2:  # Or zeros would pass for a long softmax.
+                atol = max(atol * min(1, float(sizes.max())), TOLERANCES[torch.float32][1])
         torch.testing.assert_close(
             actual, expected, rtol=rtol * scale, atol=atol * scale, equal_nan=True
         )

@@ -77,11 +77,14 @@ def test_dropout_has_eagers_mask(target):
 
 @on_each_target
 def test_autocast(target):
+    """Gradients pass through bfloat16, so the leaves have that dtype, and with it its tolerance."""
+
     def function(x, w):
         with torch.autocast(x.device.type, torch.bfloat16):
-            return F.layer_norm(F.gelu(x @ w), (16,)).softmax(-1).bfloat16()
+            hidden = F.gelu(x.float() @ (w.float() / 4))
+            return hidden, F.layer_norm(hidden, (16,)).softmax(-1).bfloat16()
 
-    check(function, *leaves((8, 16), (16, 16)), target=target, aten=None, scale=1000)
+    check(function, *leaves((8, 16), (16, 16), dtype=torch.bfloat16), target=target, aten=["mm"])
 
 
 def test_activation_checkpointing():
