@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import importlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
@@ -50,6 +51,10 @@ __all__ = [
     "pytree",
     "statically_known_true",
 ]
+
+if torch.version.hip:
+    # On ROCm `F.batch_norm` is `miopen_batch_norm`, which only this import makes a native one.
+    importlib.import_module("torch._inductor.decomposition")
 
 DATA_DEPENDENT = (DataDependentOutputException, DynamicOutputShapeException)
 

@@ -29,6 +29,20 @@ def test_weight_norm_fuses_both_ways(shape, dim, dtype, target):
     assert not fallbacks
 
 
+@pytest.mark.parametrize(
+    "norm",
+    [
+        lambda x: F.layer_norm(x, (9,), eps=0.5),
+        lambda x: F.group_norm(x, 2, eps=0.5),
+        lambda x: F.batch_norm(x, None, None, training=True, eps=0.5),
+        lambda x: F.batch_norm(x, torch.zeros(6), torch.ones(6), eps=0.5),
+    ],
+    ids=["layer", "group", "batch", "frozen batch"],
+)
+def test_a_norm_uses_its_own_eps(norm):
+    check(norm, randn(4, 6, 9, grad=True))
+
+
 @pytest.mark.parametrize("learns", [False, True])
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("op", [torch.miopen_batch_norm, torch.cudnn_batch_norm])
@@ -46,10 +60,13 @@ def test_a_vendors_batch_norm_fuses_and_updates_its_statistics(op, training, lea
     assert_same(results(run), want)
 
 
-@pytest.mark.xfail(strict=True, reason="torch_private must import torch._inductor.decomposition")
 def test_miopens_batch_norm_fuses_in_the_first_graph_of_a_process():
+    """As on a ROCm build. No CPU kernel could run it if we left it to ATen."""
     code = """
-import torch, torchfuse
+import torch, torch._dynamo
+real, torch.version.hip = torch.version.hip, "6.3"
+import torchfuse.backend
+torch.version.hip = real
 run = torch.compile(torch.miopen_batch_norm, backend="torchfuse", fullgraph=True)
 run(torch.randn(4, 6, 9), *torch.rand(4, 6), False, 0.1, 1e-5)
 """
