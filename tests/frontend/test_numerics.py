@@ -127,10 +127,11 @@ def test_equal_values_have_no_spread(shape, dtype, target):
 
 
 @pytest.mark.parametrize("target", ["cpu", "cuda:sm_90"])
-def test_the_deviation_of_huge_and_of_tiny_values(target):
-    x = randn(1000, 4) * torch.tensor([3e18, 1e37, 1e-30, 1])
+@pytest.mark.parametrize(("dtype", "rtol"), [(torch.float32, 1e-6), (torch.bfloat16, 8e-3)])
+def test_the_deviation_of_huge_and_of_tiny_values(dtype, rtol, target):
+    x = (randn(1000, 4) * torch.tensor([3e18, 1e37, 1e-30, 1])).to(dtype)
     run = check(lambda x: x.std(0), x, target=target, kernels=1)
-    torch.testing.assert_close(run(x), x.std(0), rtol=1e-6, atol=0)
+    torch.testing.assert_close(run(x), x.std(0), rtol=rtol, atol=0)
 
 
 @pytest.mark.parametrize("rows", [64, 127, 259])

@@ -105,8 +105,8 @@ def mean_and_spread(
 def _spread_and_mean(
     root: bool, site: Site, x: Lazy, dim: Dim = None, correction: Any = None, keepdim: bool = False
 ) -> tuple[Lazy, Lazy]:
-    # Eager's CPU kernel works in float64, where no square of a float32 overflows.
-    dtype = torch.float64 if x.dtype == torch.float32 and not site.on_gpu else math_dtype(x.dtype)
+    # Eager's CPU kernel works in float64, where no square overflows. Nor does a float16's here.
+    dtype = math_dtype(x.dtype) if site.on_gpu or x.dtype == torch.float16 else torch.float64
     dims, lost = dimensions(x, dim), lift(1 if correction is None else correction, dtype)
     freedom = call("maximum", lift(count(x, dims), dtype) - lost, 0)
 
