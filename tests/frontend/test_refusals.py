@@ -40,6 +40,7 @@ SHAPES = {
     "target": (F.cross_entropy, [randn(2, 5, 8, 7)], classes(2, 8, 7), classes(2, 4, 3)),
     "class weights": (F.cross_entropy, [randn(2, 5, 3), classes(2, 3)], torch.rand(5), randn(7)),
     "gather": (lambda x, i: x.gather(1, i), [randn(6, 9)], classes(4, 3), classes(7, 3)),
+    "crop": (lambda x: F.pad(x, (-9, 5)) + 1, [], randn(3, 12), randn(3, 8)),
     "norm weight": (lambda x, w: F.layer_norm(x, (9,), w), [randn(6, 9)], randn(9), randn(4)),
     "group weight": (lambda x, w: F.group_norm(x, 2, w), [randn(3, 6, 9)], randn(6), randn(4)),
     "backward": (
@@ -62,6 +63,7 @@ def test_a_wrong_shape_is_refused(function, shared, good, bad, dynamic):
                 each(*shared, bad)
 
 
+@pytest.mark.filterwarnings("error:Raw SymBool")
 @pytest.mark.parametrize("verify", [False, True])
 def test_unproven_sizes_are_checked_by_the_program_without_a_guard(verify):
     function = lambda x, rows: x.slice_scatter(rows, 0, 1, -1).sin()

@@ -208,7 +208,7 @@ class Builder:
         graph.nodes[:0] = [
             Call(
                 name=f"assumption.{k}",
-                origin=assertions.call_function(assert_scalar, args),
+                origin=_assertion(assertions, args),
                 arguments={},
                 reason=None,
             )
@@ -244,3 +244,9 @@ class Builder:
         names = {node.name for node in live}
         for node in live:
             node.after = tuple(name for name in node.after if name in names)
+
+
+def _assertion(graph: fx.Graph, args: tuple[torch.SymBool, str]) -> fx.Node:
+    node = graph.call_function(assert_scalar)
+    node.args = args  # Making a node with a SymBool would warn the user.
+    return node

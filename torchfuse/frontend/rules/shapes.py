@@ -97,6 +97,14 @@ def _halved(grad: Tensor, x: Tensor, dim: int) -> Conditions:
     yield from _shaped(_replaced(x.shape, dim, x.shape[dim] // 2), grad)
 
 
+@_contract("constant_pad_nd")
+def _crops_what_is_there(x: Tensor, widths: Sequence[Any], *_: Any) -> Conditions:
+    """Eager crops both ends before it pads either."""
+    for size, before, after in zip(reversed(x.shape), widths[::2], widths[1::2], strict=False):
+        if not all(isinstance(each, int) and each >= 0 for each in (before, after)):
+            yield from (size + before >= 0, size + after >= 0)
+
+
 @_contract("gather")
 def _gather(x: Tensor, dim: int, index: Tensor, *_: Any) -> Conditions:
     yield max(x.dim(), 1) == max(index.dim(), 1)
