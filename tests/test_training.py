@@ -100,6 +100,7 @@ def test_cheap_values_are_recomputed_and_not_saved():
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         run(x)
     assert sum(each.nbytes for each in saved) == x.nbytes
+    assert kernels_in(lambda: run(x))
 
 
 @on_each_target
@@ -143,7 +144,7 @@ def test_a_hook_may_change_the_layout_of_a_saved_tensor(pack):
     x, y = randn(6, 8).t().requires_grad_(), randn(8, 12)[:, ::2]
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
         loss = compiled(lambda x, y: (x * y).sin().sum())(x, y)
-    loss.backward()
+    assert kernels_in(loss.backward)
     torch.testing.assert_close(x.grad, (x * y).cos() * y)
 
 

@@ -116,6 +116,15 @@ def test_a_dead_operand_gives_its_memory_and_a_live_one_does_not():
         check(function, x, w, aten=None)
 
 
+@pytest.mark.parametrize(
+    "read",
+    [lambda y: y + y.t(), lambda y: y.flip(0) + 1, lambda y: y - y[0]],
+    ids=["transposed", "flipped", "broadcast"],
+)
+def test_a_dying_operand_that_is_read_elsewhere_keeps_its_memory(read):
+    check(lambda x, w: read(x @ w), randn(100, 30), randn(30, 100), aten=None)
+
+
 def test_overlapping_inputs_that_are_no_views():
     def function(a, b):
         a.add_(1)

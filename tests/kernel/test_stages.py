@@ -6,7 +6,7 @@ from middle import extents, interpret, section_of
 
 from torchfuse.ir.form import Columns, Loop, Mixed, Rows
 from torchfuse.kernel.size_class import SizeClass
-from torchfuse.kernel.stages import Workspace, split, unfuse
+from torchfuse.kernel.stages import Workspace, by_level, split, unfuse
 from torchfuse.kernel.sweeps import is_single_sweep
 
 
@@ -50,3 +50,8 @@ def test_unfuse_gives_each_sweep_a_stage(function, forms):
     assert [type(stage.form) for stage in stages] == forms
     assert all(map(is_single_sweep, stages))
     assert_computes(stages, function, torch.randn(5, 7))
+
+
+def test_a_larger_loop_runs_before_a_smaller_one_that_may_overwrite_its_operand():
+    loops = by_level(section_of(lambda x: (x.sum(1), x - x.sum(1)[:, None]), (5, 7)))
+    assert [len(loop.stores[0].axes) for loop in loops] == [2, 1]

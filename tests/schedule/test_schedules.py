@@ -197,6 +197,15 @@ def test_a_shared_tile_has_an_odd_pitch():
     assert math.gcd(copy.capacity[2], 32) == 1
 
 
+def test_the_tiles_of_one_launch_fit_in_shared_memory():
+    def function(*inputs):
+        return [x.t().contiguous() for x in inputs]
+
+    scheduled = schedule_of(function, *[(40 + k, 60 + k) for k in range(16)], target=GPU)
+    tiles = statements(scheduled, Transpose)
+    assert 1 < len(tiles) <= GPU.shared_bytes // (32 * 33 * 4)
+
+
 @pytest.mark.parametrize(("rows", "dtype"), [(1 << 15, torch.int32), (1 << 17, torch.int64)])
 def test_the_width_of_indices(rows, dtype):
     scheduled = schedule_of(torch.add, (rows, 1), (1 << 15,), target=GPU)
