@@ -12,9 +12,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import torchfuse
 from torchfuse import reuse
 from torchfuse.frontend.passes import streams
+from torchfuse.host import program
 from torchfuse.options import Options
 from torchfuse.pipeline import program_of, translate
-from torchfuse.runtime import program
 
 pytestmark = pytest.mark.skipif(
     not hasattr(torch.ops.streams, "synchronize_stream"), reason="this torch traces no waits"

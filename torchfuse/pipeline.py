@@ -11,15 +11,18 @@ from torch import fx
 from torchfuse.codegen.unit import Code
 from torchfuse.errors import TorchfuseError
 from torchfuse.frontend.lower import lower
-from torchfuse.fusion.plan import FusionPlan, Partition
+from torchfuse.fusion.plan import FusionPlan
 from torchfuse.fusion.planner import plan
 from torchfuse.fusion.subgraph import subgraphs
-from torchfuse.kernel.buffers import donations, written_in_place
+from torchfuse.host.build import build_host_program
+from torchfuse.host.donation import donations, written_in_place
+from torchfuse.host.printer import print_python
+from torchfuse.host.program import Program
+from torchfuse.host.steps import HostProgram
 from torchfuse.kernel.build import Kernel, build_kernel
 from torchfuse.options import Options
 from torchfuse.runtime.cache import KernelCache
 from torchfuse.runtime.launcher import Toolchain, code_for
-from torchfuse.runtime.program import KernelCall, Program, write_program
 from torchfuse.runtime.unfused import Unfused
 from torchfuse.runtime.verify import Verifier
 from torchfuse.targets import CpuTarget, Target, parse_target, target_of
@@ -29,10 +32,10 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Translation:
-    """A graph as source text, before any compiler has run."""
+    """A graph as steps and kernel source, before any compiler has run."""
 
     plan: FusionPlan
-    calls: dict[Partition, KernelCall]
+    host: HostProgram
     #: Repeated layers share a kernel, and so its code.
     codes: dict[Kernel, Code]
     #: Results that are written over other values.
@@ -56,17 +59,18 @@ def translate(module: fx.GraphModule, options: Options, donate: bool = True) -> 
     for kernel, code in codes.items():
         log.debug("sections:\n%s\nsource:\n%s", kernel, code.text)
     references = subgraphs(fused) if options.verify else {}
-    calls = {}
-    for partition, (kernel, arguments) in built.items():
-        name, subgraph = codes[kernel].name, references.get(partition)
-        verifier = Verifier(name, kernel.ops, subgraph) if subgraph else None
-        calls[partition] = KernelCall(kernel, arguments, verifier)
-    return Translation(fused, calls, codes, reused, targets)
+    verifiers = {
+        partition: Verifier(codes[kernel].name, kernel.ops, references[partition])
+        for partition, (kernel, _) in built.items()
+        if options.verify
+    }
+    host = build_host_program(fused, built, reused, verifiers)
+    return Translation(fused, host, codes, reused, targets)
 
 
 def program_of(module: fx.GraphModule, options: Options) -> Program:
     translation = translate(module, options)
-    source, constants = write_program(translation.plan, translation.calls, translation.reused)
+    source, constants = print_python(translation.host.steps)
     log.debug("program:\n%s", source)
     graph = translation.plan.graph
     unfused = Unfused.of(graph) if graph.is_backward else None

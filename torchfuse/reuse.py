@@ -18,12 +18,12 @@ import torch
 from torch import fx
 
 from torchfuse.frontend.passes.streams import uses_streams
+from torchfuse.host.program import Program
 from torchfuse.ir.term import walk
 from torchfuse.options import Options
 from torchfuse.overlap import Writes, bases, sharing
 from torchfuse.pipeline import program_of
 from torchfuse.runtime.cache import cache_key
-from torchfuse.runtime.program import Program
 from torchfuse.targets import parse_target
 from torchfuse.torch_private import (
     OpOverload,

@@ -18,9 +18,9 @@ from torchfuse.explain.report import (
     Report,
     short,
 )
-from torchfuse.fusion.plan import Partition
+from torchfuse.host.steps import Invoke, Launch
 from torchfuse.ir.form import FORMS
-from torchfuse.ir.graph import Call, op_name, source_line
+from torchfuse.ir.graph import op_name, source_line
 from torchfuse.options import Options
 from torchfuse.partition import partition
 from torchfuse.pipeline import Translation, translate
@@ -69,27 +69,28 @@ def explain(function: Callable[..., Any], **options: Any) -> Callable[..., Repor
 def _describe(report: Report, title: str, translation: Translation) -> None:
     plan = translation.plan
     outline = GraphOutline(title)
+    # For each value, the positions in the outline of the units that it comes from.
     makers: dict[str, set[int]] = {}
     counted: set[fx.Node] = set()
-    made_by_call: dict[str | None, list[str]] = {}
-    for value in plan.graph.values.values():
-        made_by_call.setdefault(getattr(value, "call", None), []).append(value.name)
-    for unit in plan.units:
-        reads = unit.reads if isinstance(unit, Call) else unit.operands
-        sources = {source for name in reads for source in makers.get(name, ())}
+    for step in translation.host.steps:
         entry: KernelReport | Fallback | None = None
-        if isinstance(unit, Partition):
-            report.kernels.append(entry := _kernel(translation, unit, counted))
-        elif unit.reason:
-            origin = unit.origin
-            report.fallbacks.append(
-                entry := Fallback(op_name(origin), unit.reason, source_line(origin))
-            )
-        if entry:
+        match step:
+            case Launch(partition=fused):
+                reads, made = fused.operands, fused.results
+                report.kernels.append(entry := _kernel(translation, step, counted))
+            case Invoke(call=call):
+                reads = tuple(call.reads)
+                made = tuple(value.name for value in plan.graph.results_of(call))
+                if call.reason:
+                    entry = Fallback(op_name(call.origin), call.reason, source_line(call.origin))
+                    report.fallbacks.append(entry)
+            case _:
+                continue
+        sources = {source for name in reads for source in makers.get(name, ())}
+        if entry:  # A call that has no entry, such as a view, passes its sources on.
             outline.edges += [(source, len(outline.units)) for source in sorted(sources)]
             sources = {len(outline.units)}
             outline.units.append(entry)
-        made = unit.results if isinstance(unit, Partition) else made_by_call.get(unit.name, [])
         makers.update(dict.fromkeys(made, sources))
     report.graphs.append(outline)
     for each in plan.refusals:
@@ -98,8 +99,9 @@ def _describe(report: Report, title: str, translation: Translation) -> None:
         report.refusals.append(RefusedMerge(*merge, code=each.reason.name.lower()))
 
 
-def _kernel(translation: Translation, partition: Partition, counted: set[fx.Node]) -> KernelReport:
-    kernel = translation.calls[partition].kernel
+def _kernel(translation: Translation, launch: Launch, counted: set[fx.Node]) -> KernelReport:
+    """`counted` holds the ops whose eager traffic an earlier kernel has reported."""
+    partition, kernel = launch.partition, launch.kernel
     code, position = translation.codes[kernel], translation.plan.graph.position
     members = sorted(partition.members.values(), key=lambda value: position[value.name])
     nodes = list(dict.fromkeys(member.origin for member in members))

@@ -148,6 +148,24 @@ class Graph:
         assert isinstance(value, Computed), name
         return value
 
+    def results_of(self, call: Call) -> list[External]:
+        """The values that a call makes, with those that it writes in place."""
+        return self._made_by.get(call.name, [])
+
+    @property
+    def inputs(self) -> list[External]:
+        """The values that exist before any node runs: arguments and constants."""
+        return self._made_by.get(None, [])
+
+    @cached_property
+    def _made_by(self) -> dict[str | None, list[External]]:
+        """Like the other cached tables, it may be read only once lowering has finished."""
+        table: dict[str | None, list[External]] = {}
+        for value in self.values.values():
+            if isinstance(value, External):
+                table.setdefault(value.call, []).append(value)
+        return table
+
     @property
     def is_backward(self) -> bool:
         inputs = self.module.graph.find_nodes(op="placeholder")
@@ -192,11 +210,7 @@ class Graph:
                 yield f"{node.name} overlaps itself"
 
     def __str__(self) -> str:
-        inputs = [
-            f"input {value.signature()}"
-            for value in self.values.values()
-            if isinstance(value, External) and value.call is None
-        ]
+        inputs = [f"input {value.signature()}" for value in self.inputs]
         returned = ", ".join(view.base for view in self.outputs.values())
         return "\n".join([*inputs, *map(str, self.nodes), f"return {returned}"])
 

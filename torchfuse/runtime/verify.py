@@ -35,6 +35,11 @@ _EXACT = """
 _ARITHMETIC = ("add", "sub", "mul")
 
 
+def snapshot(x: Any) -> Any:
+    """A copy of a tensor with the same strides, which views rely on. A number stays as it is."""
+    return strided_copy(x, x.stride(), x.dtype) if isinstance(x, Tensor) else x
+
+
 def _resolution(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).eps * (1 if dtype.itemsize < 4 else 16)
 
@@ -112,20 +117,15 @@ class Verifier:
     ops: Sequence[str]
     subgraph: Subgraph
 
-    def keep(self, *inputs: Any) -> list[Any]:
-        """Copies with the same strides, which views rely on. The kernel may write to its inputs."""
-        return [
-            strided_copy(x, x.stride(), x.dtype) if isinstance(x, Tensor) else x for x in inputs
-        ]
-
-    def compare(self, inputs: list[Any], *results: Tensor) -> None:
-        wanted = self.subgraph.module(*self.keep(*inputs))
+    def compare(self, inputs: Sequence[Any], results: Sequence[Tensor]) -> None:
+        """`inputs` are snapshots from before the launch. Each eager run gets copies of its own."""
+        wanted = self.subgraph.module(*map(snapshot, inputs))
         ranges = [_Range(got, want) for got, want in zip(results, wanted, strict=True)]
         jittered = _Jittered(self.subgraph.module)
         for _ in range(_MOST_JITTERED_RUNS):
             if not any(each.wrong.any() for each in ranges):
                 return
-            for each, nearby in zip(ranges, jittered.run(*self.keep(*inputs)), strict=True):
+            for each, nearby in zip(ranges, jittered.run(*map(snapshot, inputs)), strict=True):
                 each.widen(nearby)
         for (node, _view), each in zip(self.subgraph.outputs, ranges, strict=True):
             if each.wrong.any():

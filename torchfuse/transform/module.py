@@ -63,10 +63,10 @@ class FusedModule(fx.GraphModule):
         translation = translate(traced.graph, options, donate=False)
         graph = fx.Graph()
         launch = launchers(translation.codes, toolchains(translation, options))
-        writer = GraphWriter(graph, translation, launch)
+        writer = GraphWriter(graph, translation, launch, owner=original)
         arguments = list(_arguments(graph, dispatch.signature, examples))
         inputs = [*map(graph.get_attr, state_of(original)), *arguments]
-        graph.output(_result(writer, traced, writer.write(inputs, taken=original)))
+        graph.output(_result(writer, traced, writer.write(inputs)))
         super().__init__(nn.Module(), fx.Graph(), "FusedModule")
         share_state(self, original)
         for name, attribute in writer.attributes.items():

@@ -1,0 +1,1 @@
+"""The host program: the steps that allocate, launch kernels, call ATen and free, in order."""
