@@ -10,14 +10,9 @@ import torch
 from torch import fx
 
 from torchfuse.backend import through_autograd
-from torchfuse.explain.report import (
-    Fallback,
-    GraphOutline,
-    KernelReport,
-    RefusedMerge,
-    Report,
-    short,
-)
+from torchfuse.explain.findings import Fallback, GraphOutline, KernelReport, RefusedMerge
+from torchfuse.explain.report import Report
+from torchfuse.explain.text import short
 from torchfuse.host.steps import Invoke, Launch
 from torchfuse.ir.form import FORMS
 from torchfuse.ir.graph import op_name, source_line

@@ -13,8 +13,8 @@ import pygments
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import CudaLexer
 
-from torchfuse.explain import report as reports
-from torchfuse.explain.report import GraphOutline, KernelReport, Report
+from torchfuse.explain.findings import Findings, GraphOutline, KernelReport
+from torchfuse.explain.text import op_list, short, size_text, summary
 
 _WIDTH, _HEIGHT, _COLUMN, _ROW = 200, 44, 216, 68
 #: A layer with more units than this wraps onto further rows.
@@ -30,15 +30,15 @@ class _Box:
     number: int | None
 
 
-def render(report: Report) -> str:
+def render(report: Findings) -> str:
     formatter = HtmlFormatter(nowrap=True)
     numbers = {id(kernel): k for k, kernel in enumerate(report.kernels)}
     bodies = {kernel.name: kernel.body for kernel in report.kernels}
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
     environment.filters.update(
-        size=reports.size_text,
-        short=reports.short,
-        op_list=reports.op_list,
+        size=size_text,
+        short=short,
+        op_list=op_list,
         shorten=lambda text: (
             textwrap.shorten(text, 30, placeholder=" …") if " " in text else text[:30]
         ),
@@ -46,7 +46,7 @@ def render(report: Report) -> str:
     )
     return environment.get_template("page.html").render(
         report=report,
-        summary=reports.summary(report),
+        summary=summary(report),
         drawings=[_drawing(graph, numbers) for graph in report.graphs if graph.units],
         bodies=bodies,
         fallbacks=Counter(report.fallbacks),

@@ -1,0 +1,60 @@
+"""What a report holds, as plain data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class KernelReport:
+    name: str
+    pattern: str
+    kind: str
+    reduce_methods: tuple[str, ...]
+    launches: int
+    ops: tuple[str, ...]
+    dominant_op: str
+    operands: tuple[str, ...]
+    results: tuple[str, ...]
+    steps: tuple[str, ...]
+    bytes_moved: int
+    #: What the same ops read and write in eager. An op in several kernels counts in the first.
+    eager_bytes: int
+    source_line: str
+    #: A translation unit that compiles alone.
+    source: str = field(repr=False)
+    #: The end of `source`, after the helpers.
+    body: str = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Fallback:
+    op: str
+    reason: str
+    source_line: str
+
+
+@dataclass(frozen=True)
+class RefusedMerge:
+    producer: str
+    consumer: str
+    reason: str
+    source_line: str
+    #: The reason as an identifier, such as "cycle".
+    code: str
+
+
+@dataclass
+class GraphOutline:
+    title: str
+    units: list[KernelReport | Fallback] = field(default_factory=list)
+    #: By position in `units`: the second reads what the first makes.
+    edges: list[tuple[int, int]] = field(default_factory=list)
+
+
+@dataclass
+class Findings:
+    kernels: list[KernelReport] = field(default_factory=list)
+    fallbacks: list[Fallback] = field(default_factory=list)
+    refusals: list[RefusedMerge] = field(default_factory=list)
+    graphs: list[GraphOutline] = field(default_factory=list, repr=False)
