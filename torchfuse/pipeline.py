@@ -1,4 +1,4 @@
-"""The stages that one ATen graph goes through, in order."""
+"""What one ATen graph goes through, in order."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Translation:
     host: HostProgram
     #: Repeated layers share a kernel, and so its code.
     codes: dict[Kernel, Code]
-    #: Results that are written over other values.
+    #: Maps each result that is written over another value to that value.
     reused: dict[str, str]
     targets: dict[torch.device, Target]
 
@@ -92,7 +92,7 @@ def toolchains(translation: Translation, options: Options) -> dict[torch.device,
 
 
 def _targets(module: fx.GraphModule, options: Options) -> dict[torch.device, Target]:
-    """The target for each device that the graph's tensors are on, of those we generate for."""
+    """The target for each CPU or GPU device that the graph's tensors are on."""
     found: dict[torch.device, None] = {}
     for node in module.graph.nodes:
         result = node.meta.get("val")

@@ -40,7 +40,7 @@ log = logging.getLogger(__name__)
 _LEAST_NODES = 400
 #: Tracing takes about this many times longer with a backward graph.
 _TRAINING_COST = 3
-#: Where an entry that torch loads leaves what it knows of the inputs.
+#: When torch loads a cached entry, the entry adds its `Writes` to this list for `caching`.
 _loaded_writes: ContextVar[list[Writes]] = ContextVar("loaded_writes")
 
 
@@ -97,7 +97,8 @@ class _Entry(OutputCode):
     def __init__(self, program: Program, writes: Writes) -> None:
         self._program = program
         self._writes = writes
-        # Torch stores the guards on sizes with an entry, and loses those on floats.
+        # Torch stores an entry's guards on sizes but not those on floats, so a program that holds
+        # for only some values of a float could be loaded for others.
         self._is_reusable = not relies_on_a_float()
         self._run: Callable[[list[Any]], Any] = program.load()
         self._stored = b""
@@ -113,7 +114,7 @@ class _Entry(OutputCode):
             log.info("the program will be traced again next time: it has a float built in")
             return
         # Children first, so that pickle never has to recurse down a long formula.
-        terms = list(walk(s for k in program.codes for nest in k.ungrouped for s in nest.stores))
+        terms = list(walk(s for k in program.codes for each in k.ungrouped for s in each.stores))
         try:
             _Pickler(stream).dump((terms, program))
         except pickle.PicklingError as error:

@@ -17,7 +17,7 @@ from torchfuse.host.steps import Invoke, Launch
 from torchfuse.ir.form import FORMS
 from torchfuse.ir.graph import op_name, source_line
 from torchfuse.options import Options
-from torchfuse.partition import partition
+from torchfuse.partition import partition as split_joint_graph
 from torchfuse.pipeline import Translation, translate
 from torchfuse.torch_private import make_boxed_func, pytree, traced_value
 
@@ -41,7 +41,7 @@ def explain(function: Callable[..., Any], **options: Any) -> Callable[..., Repor
             return make_boxed_func(module.forward)
 
         def split(*joint: Any, **settings: Any) -> Any:
-            pair = partition(*joint, **settings)
+            pair = split_joint_graph(*joint, **settings)
             backwards.append(translate(pair[1], resolved))
             return pair
 
@@ -70,8 +70,8 @@ def _describe(report: Report, title: str, translation: Translation) -> None:
     for step in translation.host.steps:
         entry: KernelReport | Fallback | None = None
         match step:
-            case Launch(partition=fused):
-                reads, made = fused.operands, fused.results
+            case Launch(partition=partition):
+                reads, made = partition.operands, partition.results
                 report.kernels.append(entry := _kernel(translation, step, counted))
             case Invoke(call=call):
                 reads = tuple(call.reads)
@@ -132,7 +132,8 @@ def _traffic(node: fx.Node) -> int:
 
 
 def _sizes(node: fx.Node) -> Iterator[int]:
+    """The bytes of each tensor that a node gives. A broadcast dimension counts once."""
     for tensor in pytree.tree_leaves(node.meta.get("val")):
         if isinstance(tensor, torch.Tensor):
-            steps = zip(tensor.shape, tensor.stride(), strict=True)
-            yield tensor.itemsize * math.prod(traced_value(n) for n, s in steps if traced_value(s))
+            dims = zip(tensor.shape, tensor.stride(), strict=True)
+            yield tensor.itemsize * math.prod(traced_value(n) for n, s in dims if traced_value(s))

@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 @dataclass(frozen=True)
 class KernelReport:
     name: str
+    #: How the ops were fused, such as "anchor".
     pattern: str
+    #: The form of its loops, such as "row".
     kind: str
     reduce_methods: tuple[str, ...]
     launches: int
@@ -16,6 +18,7 @@ class KernelReport:
     dominant_op: str
     operands: tuple[str, ...]
     results: tuple[str, ...]
+    #: The merges that the planner made to build it.
     steps: tuple[str, ...]
     bytes_moved: int
     #: What the same ops read and write in eager. An op in several kernels counts in the first.
@@ -48,7 +51,7 @@ class RefusedMerge:
 class GraphOutline:
     title: str
     units: list[KernelReport | Fallback] = field(default_factory=list)
-    #: By position in `units`: the second reads what the first makes.
+    #: Pairs of positions in `units`, of which the second reads what the first makes.
     edges: list[tuple[int, int]] = field(default_factory=list)
 
 

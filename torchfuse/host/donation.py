@@ -6,18 +6,21 @@ from collections import Counter
 
 from torchfuse.fusion.pattern import Home, Pattern
 from torchfuse.fusion.plan import FusionPlan, Partition
-from torchfuse.ir.graph import External, Graph, Value
+from torchfuse.ir.graph import Graph, Value
 from torchfuse.ir.index import product
 from torchfuse.ir.layout import is_dense
 
 
 def written_in_place(graph: Graph) -> dict[str, str]:
-    """What the program itself asks for, as result -> the value whose memory it takes."""
+    """Maps the result of each write in place to the value whose memory it takes."""
     return {value.name: value.overwrites for value in graph.values.values() if value.overwrites}
 
 
 def donations(plan: FusionPlan) -> dict[str, str]:
-    """An operand that dies in a kernel gives its memory, still in cache, to a result like it."""
+    """Maps results to operands whose memory they can take, because nothing reads those again.
+
+    That saves an allocation, and the kernel then writes to memory that is already in cache.
+    """
     graph = plan.graph
     last_reader = {
         name: unit
@@ -25,7 +28,8 @@ def donations(plan: FusionPlan) -> dict[str, str]:
         for name in (unit.operands if isinstance(unit, Partition) else unit.reads)
     }
     sharers = Counter(value.memory for value in graph.values.values())
-    returned = {view.base for view in graph.outputs.values()}
+    # The caller keeps the graph's inputs, and gets its outputs.
+    callers = {each.name for each in graph.inputs} | {each.base for each in graph.outputs.values()}
     given: dict[str, str] = {}
     for partition in plan.partitions:
         readers = Counter(name for each in partition.patterns for name in each.operands)
@@ -35,8 +39,7 @@ def donations(plan: FusionPlan) -> dict[str, str]:
                 for value in map(graph.values.__getitem__, pattern.operands)
                 if last_reader[value.name] is partition and readers[value.name] == 1
                 if sharers[value.memory] == 1 and value.memory not in graph.shared_memory
-                if value.name not in returned
-                and not (isinstance(value, External) and not value.call)
+                if value.name not in callers
             ]
             for name in partition.results:
                 home = pattern.homes.get(name)
@@ -49,6 +52,7 @@ def donations(plan: FusionPlan) -> dict[str, str]:
 
 
 def _fits(donor: Value, home: Home, pattern: Pattern) -> bool:
+    """Whether each element of `donor` is read only where the result's element replaces it."""
     result = home.value
     return (
         (donor.dtype, donor.device) == (result.dtype, result.device)

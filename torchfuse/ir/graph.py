@@ -30,7 +30,7 @@ class Value:
     origin: fx.Node
     #: The value whose memory it takes over, if it is the result of a write in place.
     overwrites: str | None = None
-    #: Shared by all values that may share memory.
+    #: A label that is the same for all values that may share memory.
     memory: str
 
     @cached_property
@@ -74,7 +74,7 @@ class Computed(Value):
 
     @cached_property
     def axes(self) -> tuple[Axis, ...]:
-        """Its own, then the reduced ones."""
+        """The axes of its shape, and then the reduced ones."""
         own = tuple(each for each in coordinates(self.shape) if isinstance(each, Axis))
         return own + (self.reduction.over if self.reduction else ())
 
@@ -115,7 +115,8 @@ class Call:
     #: Why it is not fused; None if it does no work on elements, like a view or an allocation.
     reason: str | None
     after: tuple[str, ...] = ()
-    #: A wait, a change of stream, or a write whose readers we cannot tell: no work crosses it.
+    #: No work may move across it: it waits, changes stream, or writes to memory whose readers are
+    #: unknown.
     is_barrier: bool = False
 
     @property
@@ -138,7 +139,8 @@ class Graph:
     lowered: dict[fx.Node, Any] = field(default_factory=dict)
     #: The SymPy expression behind each symbol.
     symbols: dict[str, Any] = field(default_factory=dict)
-    #: Where each SymPy symbol is found: an input, and "size" or "stride" and a dimension, if any.
+    #: Where each SymPy symbol is read, as `(input, "size", (0,))` for `input.size(0)`. The method
+    #: is empty if the input is the number itself.
     bindings: dict[Any, tuple[fx.Node, str, tuple[int, ...]]] = field(default_factory=dict)
     #: Memory that something outside the kernels may hold on to.
     shared_memory: set[str] = field(default_factory=set)

@@ -37,14 +37,14 @@ def conform(tensor: torch.Tensor, shape: Any, strides: Any, dtype: torch.dtype) 
             f"an op gave a tensor of shape {list(tensor.shape)} where tracing promised "
             f"{list(shape)}; if it is a custom op, correct its fake implementation"
         )
-    steps = zip(shape, strides, tensor.stride(), strict=True)
-    if tensor.dtype == dtype and (0 in shape or all(n == 1 or a == b for n, a, b in steps)):
+    dims = zip(shape, strides, tensor.stride(), strict=True)
+    if tensor.dtype == dtype and (0 in shape or all(n == 1 or a == b for n, a, b in dims)):
         return tensor
     return strided_copy(tensor, strides, dtype)
 
 
 def strided_copy(tensor: torch.Tensor, strides: Any, dtype: torch.dtype) -> torch.Tensor:
-    """A stride of 0 is kept, and that dimension is written once."""
+    """A copy with the given strides. Along a stride of 0, only the first element is copied."""
     copy = allocate(tensor.shape, strides, dtype, tensor.device)
     once = tuple(slice(None if stride else 1) for stride in strides)
     copy[once] = tensor[once]

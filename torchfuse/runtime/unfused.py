@@ -30,13 +30,13 @@ class _Slot:
 
 @dataclass(frozen=True)
 class Unfused:
-    """An FX graph as data that can be pickled, and that keeps no fake tensor alive."""
+    """An FX graph as data that can be pickled and holds no fake tensor."""
 
     inputs: list[str]
     #: The positions of the inputs that were traced as plain memory.
     plain: list[int]
     constants: dict[str, Any]
-    #: A result's name, the function, its arguments and keywords, and the names that then die.
+    #: For each op: its result's name, the function, `(args, kwargs)`, and the names to free after.
     calls: list[tuple[str, Any, Any, list[str]]]
     result: Any
 
@@ -72,6 +72,8 @@ class Unfused:
         )
 
     def guard(self, fused: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+        """A function that calls `fused` where kernels can serve the call, and ATen otherwise."""
+
         def run(inputs: list[Any]) -> Any:
             if is_intercepted():
                 return self._run(inputs, "a dispatch mode or a tracer must see its ops")

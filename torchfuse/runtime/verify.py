@@ -17,11 +17,13 @@ from torchfuse.ir.dtypes import math_dtype
 from torchfuse.ir.graph import op_name, source_line
 from torchfuse.runtime.tensors import strided_copy
 
-#: Each run tips a borderline element with a chance of almost a half.
+#: An element at the edge of a step, as in `x > 0`, changes sides in almost half of the jittered
+#: runs. After this many, both sides have almost surely been seen.
 _MOST_JITTERED_RUNS = 32
 #: A kernel may be this many times further from eager than jitter moves eager.
 _MARGIN = 4
-#: These compare, choose or move values and round nothing, so a tie in their operands is a tie.
+#: These compare, choose or move values and round nothing. They get no jitter, which would break
+#: ties between their operands that a kernel must keep.
 _EXACT = """
     eq ne lt le gt ge isnan isinf signbit sign sgn logical_and logical_or logical_xor logical_not
     any all max min amax amin aminmax argmax argmin maximum minimum fmax fmin where masked_fill
@@ -31,7 +33,7 @@ _EXACT = """
     embedding slice_scatter select_scatter full full_like zeros zeros_like ones ones_like
     scalar_tensor
 """.split()
-#: These round once, and as eager does, given float32 or float64 and no `alpha`.
+#: On float32 or float64 and without `alpha`, a kernel gives exactly eager's bits for these.
 _ARITHMETIC = ("add", "sub", "mul")
 
 
@@ -59,7 +61,7 @@ def _is_float(x: Any) -> bool:
 
 
 class _Jittered(fx.Interpreter):
-    """Changes the last places of all that goes into or comes out of an op that may round."""
+    """Runs a graph with noise in the last bits of the operands and results of ops that round."""
 
     def __init__(self, module: fx.GraphModule) -> None:
         super().__init__(module)
@@ -101,7 +103,7 @@ class _Range:
         moved = torch.maximum(self.high.double() - want, want - self.low.double())
         allowed = _MARGIN * moved.nan_to_num(0, 0, 0)
         allowed += _resolution(self.got.dtype) * want.nan_to_num(0, 0, 0).abs()
-        # Eager's own formulas lose this much where they take a small number from 1.
+        # An absolute tolerance too: eager itself loses this much in formulas like `1 - tanh(x)`.
         allowed += max(
             torch.finfo(self.got.dtype).tiny, _resolution(math_dtype(self.got.dtype)) / 2
         )
@@ -111,7 +113,10 @@ class _Range:
 
 @dataclass(frozen=True)
 class Verifier:
-    """No one tolerance suits a sum that cancels and a step function, so each element gets one."""
+    """Gives each element its own tolerance, from how far rounding noise moves eager's result.
+
+    No single tolerance would suit both a sum whose terms cancel and a step function.
+    """
 
     kernel: str
     ops: Sequence[str]

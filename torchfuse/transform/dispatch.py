@@ -81,7 +81,7 @@ class Dispatch:
             return fused(*args)  # The casts are already in the graph.
 
     def _through_aten(self, args: Sequence[Any], kwargs: dict[str, Any], reason: str) -> Any:
-        if self.recipe.fixed_sizes and not torch.jit.is_tracing():  # Its sizes are tensors.
+        if self.recipe.fixed_sizes and not torch.jit.is_tracing():  # jit.trace's sizes are tensors.
             self._require_traced_sizes(args)
         log.info("this call of a fused module runs its original: %s", reason)
         return self.recipe.original(*args, **kwargs)
@@ -94,8 +94,9 @@ class Dispatch:
         casts = [
             torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda")
         ]
-        # By repr, 1 is not 1.0 or True, and 0.0 is not -0.0.
+        # Numbers are compared by repr, which tells 1 from 1.0 and True, and 0.0 from -0.0.
         keys = [repr(x) if isinstance(x, (int, float)) else layout_of(x) for x in leaves]
+        # A tensor that is not plain has no layout, and gets a key that equals no other.
         keys = [object() if isinstance(key, Tensor) else key for key in keys]
         return (structure, keys, modes, casts), [x for x in leaves if isinstance(x, Tensor)]
 

@@ -33,7 +33,8 @@ def fuse(module: Any, example_inputs: Any, **options: Any) -> fx.GraphModule:
     if isinstance(module, torch.export.ExportedProgram):
         module = module.module()
     if isinstance(module, nn.Module):
-        # A structure of our own, so that `train` or `to` on the result stays on the result.
+        # Copy the submodules but share the tensors, so that `train` or `to` on the result does
+        # not change the caller's module.
         module = copy.deepcopy(module, {id(each): each for each in state_of(module).values()})
     else:
         module = _Function(module)
@@ -48,7 +49,7 @@ class _Function(nn.Module):
         if not callable(function):
             raise TypeError(f"fuse takes a module or a function, not {type(function).__name__}")
         self.function = function
-        if not inspect.isbuiltin(function):  # Torch's own have no signature to keep.
+        if not inspect.isbuiltin(function):  # A builtin has no signature to take over.
             self.forward = function  # type: ignore[method-assign]
 
     def forward(self, *args: Any) -> Any:
@@ -85,8 +86,8 @@ class FusedModule(fx.GraphModule):
         def forward(self: FusedModule, *args: Any, **kwargs: Any) -> Any:
             original = self._dispatch.recipe.original
             original.training = self.training
-            if torch.compiler.is_dynamo_compiling() or is_fx_tracing():  # They want the ops.
-                return original.forward(*args, **kwargs)
+            if torch.compiler.is_dynamo_compiling() or is_fx_tracing():
+                return original.forward(*args, **kwargs)  # A tracer cannot see into a kernel.
             return self._dispatch(partial(straight, self), args, kwargs)
 
         type(self).forward = forward  # type: ignore[method-assign]
