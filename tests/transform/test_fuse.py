@@ -236,3 +236,16 @@ def test_tensors_that_are_not_plain_memory():
     x.untyped_storage().resize_(0)
     with pytest.raises(TorchfuseError, match="was freed"):
         fused(x)
+
+
+@torch.library.custom_op("torchfuse_test::with_gaps", mutates_args=[])
+def with_gaps(x: torch.Tensor) -> torch.Tensor:
+    return x.repeat_interleave(2)[::2]
+
+
+with_gaps.register_fake(torch.empty_like)
+
+
+def test_a_vector_with_other_strides_than_traced_is_viewed_rightly():
+    x = randn(6)
+    assert_same(torchfuse.fuse(lambda x: with_gaps(x)[1:], (x,))(x), x[1:])
