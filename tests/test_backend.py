@@ -22,6 +22,7 @@ from harness import (
     on_one_path,
     randn,
 )
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import torchfuse
 from torchfuse.backend import MODES
@@ -176,6 +177,33 @@ def test_calls_leak_nothing():
     # The least that a call can leak is a pointer in a list, or one small object.
     assert heap_after - heap < 4 * calls
     assert blocks_after - blocks < calls / 10
+
+
+#: The storage of each result of `watched`, and at each call how many earlier ones still lived.
+STORAGES, LIVING = [], []
+
+
+@torch.library.custom_op("torchfuse_tests::watched", mutates_args=())
+def watched(x: torch.Tensor) -> torch.Tensor:
+    LIVING.append(sum(not each.expired() for each in STORAGES))
+    result = x.clone()
+    STORAGES.append(StorageWeakRef(result.untyped_storage()))
+    return result
+
+
+watched.register_fake(torch.empty_like)
+
+
+def test_a_value_is_freed_after_its_last_use():
+    def function(x):
+        for _ in range(3):
+            x = watched(x).repeat(2)
+        return x
+
+    run = check(function, randn(9), aten=None)
+    LIVING.clear()
+    run(randn(9))
+    assert LIVING == [0, 0, 0]
 
 
 @on_one_path
