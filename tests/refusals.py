@@ -29,6 +29,7 @@ from torchfuse.frontend.rules.table import find_rule
 from torchfuse.ir.graph import Call
 from torchfuse.options import Options
 from torchfuse.pipeline import program_of
+from torchfuse.targets import parse_target
 
 DTYPES = [torch.float32, torch.float16, torch.int32]
 OTHER_DTYPES = [*DTYPES, torch.float64, torch.int64, torch.uint8, torch.bool]
@@ -159,7 +160,7 @@ def fault_of_valid_call(function, tensors):
     left = []
 
     def compiler(module, _):
-        graph = lower(module, [torch.device("cpu")])
+        graph = lower(module, {torch.device("cpu"): parse_target("cpu")})
         left.extend(node for node in graph.nodes if isinstance(node, Call) and node.reason)
         return make_boxed_func(module.forward)
 

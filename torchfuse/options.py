@@ -24,6 +24,7 @@ class Options:
     prefer_column_reductions: bool | None = None
     verify: bool = False
     cache_dir: str | None = None
+    fuse_products: bool = True
 
     @classmethod
     def resolve(cls, given: Mapping[str, Any]) -> Options:

@@ -45,7 +45,7 @@ class Translation:
 
 def translate(module: fx.GraphModule, options: Options, donate: bool = True) -> Translation:
     targets = _targets(module, options)
-    graph = lower(module, targets)
+    graph = lower(module, targets, options.fuse_products)
     log.debug("IR:\n%s", graph)
     fused = plan(graph, options, targets)
     log.debug("plan:\n%s", fused)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -21,13 +23,19 @@ class Costs:
     free_instructions: int
     #: A value that is the same along the fastest axis is computed once for this many points.
     hoisted_run: int
+    #: A product uses an element of an operand for this many results before it computes it again.
+    operand_reuse: int
 
 
-_CPU_COSTS = Costs(64 * 1024, instruction_bytes=0.5, free_instructions=12, hoisted_run=16)
+_CPU_COSTS = Costs(
+    64 * 1024, instruction_bytes=0.5, free_instructions=12, hoisted_run=16, operand_reuse=1 << 30
+)
 # From an H100's data sheet, and not measured: 3.35 TB and 33 T lane instructions a second, and so
 # 80 instructions in the time of a float's load and store, of which indices take about half.
 # A launch is taken as a microsecond, and a thread shares work only within its pack.
-_GPU_COSTS = Costs(3 << 20, instruction_bytes=0.1, free_instructions=40, hoisted_run=4)
+_GPU_COSTS = Costs(
+    3 << 20, instruction_bytes=0.1, free_instructions=40, hoisted_run=4, operand_reuse=8
+)
 
 
 @dataclass(frozen=True)
@@ -35,6 +43,15 @@ class CpuTarget:
     instruction_set: str
     vector_bytes: int
     flags: tuple[str, ...]
+    vector_registers: int = 16
+    #: The second-level cache of one core.
+    cache_bytes: int = 512 * 1024
+    #: Whether one instruction multiplies pairs of bfloat16 and adds them in float32.
+    has_bfloat16_dot: bool = False
+    #: Where the library has what our kernels lack: Intel's MKL its tuning for Intel's own cores,
+    #: and oneDNN the matrix units and the 8-bit dot instruction.
+    is_intel: bool = False
+    matrix_unit_dtypes: tuple[torch.dtype, ...] = ()
     costs: Costs = _CPU_COSTS
 
     def __str__(self) -> str:
@@ -62,7 +79,7 @@ Target = CpuTarget | GpuTarget
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
 CPU_TARGETS = {
-    "AVX512": CpuTarget("AVX512", 64, _AVX512),
+    "AVX512": CpuTarget("AVX512", 64, _AVX512, vector_registers=32),
     "AVX2": CpuTarget("AVX2", 32, _AVX2),
     "DEFAULT": CpuTarget("DEFAULT", 16, ()),  # SSE2 or NEON
 }
@@ -99,12 +116,32 @@ GPU_TARGETS = {
 def parse_target(name: str) -> Target:
     if name == "cpu":
         # Torch's own choice, so ATEN_CPU_CAPABILITY steers both.
-        return CPU_TARGETS.get(torch.backends.cpu.get_cpu_capability(), CPU_TARGETS["DEFAULT"])
+        chosen = CPU_TARGETS.get(torch.backends.cpu.get_cpu_capability(), CPU_TARGETS["DEFAULT"])
+        return describe_cpu(chosen, torch.cpu.get_capabilities())
     if name not in GPU_TARGETS:
         raise TorchfuseError(
             f"unknown torchfuse target {name!r}; use one of cpu, {', '.join(GPU_TARGETS)}"
         )
     return GPU_TARGETS[name]
+
+
+def describe_cpu(target: CpuTarget, cpu: Mapping[str, Any]) -> CpuTarget:
+    """`target` on a processor that `torch.cpu.get_capabilities` describes so."""
+    is_arm, is_wide = bool(cpu.get("neon")), target.instruction_set == "AVX512"
+    units = {
+        torch.bfloat16: cpu.get("amx_bf16") or cpu.get("bf16"),
+        torch.float16: cpu.get("amx_fp16"),
+        torch.int8: cpu.get("avx512_vnni") or cpu.get("i8mm"),
+    }
+    return replace(
+        target,
+        vector_registers=32 if is_arm else target.vector_registers,
+        # A virtual machine may report no size, and a cache that cores share is not all ours.
+        cache_bytes=min(max(cpu.get("l2_cache_size", 0), 256 * 1024), 1 << 20),
+        has_bfloat16_dot=target.has_bfloat16_dot or (is_wide and bool(cpu.get("avx512_bf16"))),
+        is_intel="Intel" in cpu.get("cpu_name", ""),
+        matrix_unit_dtypes=tuple(dtype for dtype, present in units.items() if present),
+    )
 
 
 def target_of(device: torch.device) -> Target:

@@ -65,6 +65,12 @@ def align(host: Pattern, guest: Pattern) -> Alignment | Refusal:
     return Refusal.BROADCAST_ALONG_OTHER_AXIS if broadcasts else refusal
 
 
+def refined_for(pattern: Pattern, offsets: Sequence[Index]) -> Pattern:
+    """With its axes split, so that those offsets divide none."""
+    axes, index, _ = _refined(pattern.axes, pattern.axes, offsets)
+    return pattern.moved(Rewriter(dict(zip(pattern.axes, index, strict=True))), axes)
+
+
 def _points(offset: Index) -> int:
     return typical(volume(axes_of(offset)))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from torchfuse.fusion.pattern import Pattern
+from torchfuse.ir.form import Product
 from torchfuse.ir.graph import Value
 from torchfuse.ir.index import Clamp, product, typical
 from torchfuse.ir.layout import volume
@@ -29,7 +30,9 @@ def repeated_work(producer: Pattern, consumer: Pattern, costs: Costs) -> float:
     """Instructions per point of `consumer` beyond computing each element of `producer` once."""
     evaluations = 0.0
     for load in consumer.operands[producer.name]:
-        if consumer.form.covers(load.axes):
+        if isinstance(consumer.form, Product):
+            evaluations += _operand_evaluations(load, producer, consumer, costs)
+        elif consumer.form.covers(load.axes):
             # A piece of a cat is evaluated only where it is chosen, once the nest is split.
             is_piece = consumer.points > producer.points and find(Clamp, [load.offset])
             evaluations += producer.points if is_piece else consumer.points
@@ -44,8 +47,19 @@ def repeated_work(producer: Pattern, consumer: Pattern, costs: Costs) -> float:
     return math_cost(producer) * excess / consumer.points if excess > 0 < consumer.points else 0
 
 
+def _operand_evaluations(load: Load, producer: Pattern, product: Pattern, costs: Costs) -> float:
+    """A product holds an element of an operand for many results, and uses each epilogue's once."""
+    if load.axes.isdisjoint(product.form.reduced):
+        return typical(volume(product.form.parallel))
+    once = typical(volume(load.axes))
+    is_piece = once > producer.points and find(Clamp, [load.offset])
+    return max(producer.points if is_piece else once, product.points / costs.operand_reuse)
+
+
 def sinking_pays(producer: Pattern, consumer: Pattern, repeated: float, costs: Costs) -> bool:
-    exposed = min(repeated, consumer.redundancy + repeated - costs.free_instructions)
+    # A product's arithmetic is what takes its time, so nothing hides behind its loads.
+    free = 0 if isinstance(consumer.form, Product) else costs.free_instructions
+    exposed = min(repeated, consumer.redundancy + repeated - free)
     stored = bytes_in(producer.members[producer.name])
     return exposed * consumer.points * costs.instruction_bytes <= 2 * stored + costs.launch_bytes
 

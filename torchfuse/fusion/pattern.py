@@ -15,7 +15,7 @@ from torchfuse.ir.graph import Computed
 from torchfuse.ir.index import Axis, Index, typical
 from torchfuse.ir.layout import by_stride, volume
 from torchfuse.ir.scalar import Load
-from torchfuse.ir.term import Rewriter, axes_of
+from torchfuse.ir.term import Rewriter, axes_of, find
 
 
 class Kind(str, Enum):
@@ -66,6 +66,10 @@ class Pattern:
     #: Vector instructions per point of the nest that repeat work.
     redundancy: float
     log: Log
+    #: The reduced axes of a product that has no home, because it is inlined where it is read.
+    inlined_depth: tuple[Axis, ...] = ()
+    #: An axis whose two halves run in one pass, so that they share that product's elements.
+    halved: Axis | None = None
 
     @classmethod
     def of(cls, value: Computed) -> Pattern:
@@ -102,12 +106,30 @@ class Pattern:
     def reductions(self) -> list[Home]:
         return [home for home in self.homes.values() if home.reduced]
 
+    @property
+    def reduces(self) -> bool:
+        return bool(self.reductions or self.inlined_depth)
+
+    @cached_property
+    def dots(self) -> int:
+        """How many matrix products it holds."""
+        folds = (member.reduction for member in self.members.values())
+        return sum(fold is not None and fold.op == "dot" for fold in folds)
+
     @cached_property
     def classified(self) -> Form | None:
         """None only for the outcome of a merge that is about to be refused."""
-        # The order matters only to tell rows from columns, and takes time to find.
-        axes = self.memory_order if self.reductions else self.axes
-        return classify(axes, (home.reduced for home in self.reductions))
+        if not self.reduces:
+            return classify(self.axes, ())
+        groups = [home.reduced for home in self.reductions] or [frozenset(self.inlined_depth)]
+        parallel = {*self.axes} - groups[0]
+        sweeps_once = all(home.kept == parallel for home in self.homes.values()) and not any(
+            each.reduction
+            for home in self.reductions
+            for each in self.needed_for(_swept_by(home.value)).values()
+        )
+        operands = (load.axes for load in self.reads if sweeps_once)
+        return classify(self.memory_order, groups, operands, has_dot=self.dots > 0)
 
     @property
     def form(self) -> Form:
@@ -132,7 +154,7 @@ class Pattern:
             return self
         read = {name for member in self.members.values() for name in member.reads}
         roots = [bool(home.reduced) for name, home in self.homes.items() if name not in read]
-        one_set = self.reductions and not isinstance(self.classified, Mixed)
+        one_set = self.reduces and not isinstance(self.classified, Mixed)
         is_tree = one_set and roots == [self.kind is Kind.REDUCE_TREE]
         return self if is_tree else replace(self, kind=Kind.ANCHOR)
 
@@ -159,3 +181,9 @@ class Pattern:
             reads=tuple(load for load in self.reads if load.buffer in used),
             log=(*self.log, Entry("drop", (name,))),
         ).relabelled()
+
+
+def _swept_by(value: Computed) -> list[str]:
+    """What is read inside its reduction."""
+    assert value.reduction is not None
+    return [load.buffer for load in find(Load, value.reduction.values)]

@@ -39,6 +39,8 @@ def plan(graph: Graph, options: Options, targets: Mapping[torch.device, Target])
     planner.merge_along_edges()
     while planner.recompute() | planner.merge_siblings():
         planner.merge_along_edges()
+    planner.sink_prologues()
+    planner.bundle_products()
     planner.bundle_small_loops()
     return planner.finish()
 
@@ -52,6 +54,12 @@ def _data_free(graph: Graph, costs: Mapping[torch.device, Costs]) -> set[str]:
             if total <= costs[node.device].free_instructions:
                 totals[node.name] = total
     return set(totals) - {value.overwrites for value in graph.values.values()}
+
+
+def _multiplies(pattern: Pattern, name: str) -> bool:
+    """Whether `name` is an operand of a matrix product there, and not of its epilogue."""
+    depth = pattern.form.reduced if pattern.dots else ()
+    return any(not load.axes.isdisjoint(depth) for load in pattern.operands[name])
 
 
 class _Planner:
@@ -73,19 +81,39 @@ class _Planner:
             changed = self._sink_trivials()
             for kind in joins:
                 changed |= self._join_neighbours(kind)
-            if not changed:
+            if not (changed or self._sink_products()):
                 return
 
-    def _sink_trivials(self) -> bool:
+    def sink_prologues(self) -> None:
+        """Last, because what lies between two products is better as the first one's epilogue."""
+        while self._sink_trivials(into_operands=True):
+            pass
+
+    def _sink_trivials(self, into_operands: bool = False) -> bool:
         changed = False
         for unit in reversed(self.units.ordered_kernels()):
             name, readers = unit.pattern.name, self.units.readers[unit.pattern.name]
             if unit.pattern.kind is not Kind.TRIVIAL or not readers:
                 continue
             if len(readers) == 1 and name not in self.graph.required:
-                changed |= self._try("sink", self.sink, unit, next(iter(readers)))
+                [reader] = readers
+                if into_operands or not _multiplies(reader.pattern, name):
+                    changed |= self._try("sink", self.sink, unit, reader)
             elif name in self.data_free and self.data_free.issuperset(unit.pattern.operands):
                 changed |= self._inline_everywhere(unit, unit.pattern)
+        return changed
+
+    def _sink_products(self) -> bool:
+        """Into a loop that could not join them, as it reads them at several indices or in part."""
+        changed = False
+        merge = partial(rules.sink_product, values=self.graph.values)
+        for unit in self.units.ordered_kernels():
+            name, readers = unit.pattern.name, self.units.readers[unit.pattern.name]
+            is_bare = unit.pattern.kind is Kind.REDUCE and unit.pattern.dots
+            if is_bare and len(readers) == 1 and name not in self.graph.required:
+                [reader] = readers
+                if not reader.pattern.reduces:
+                    changed |= self._try("sink", merge, unit, reader)
         return changed
 
     def _join_neighbours(self, kind: Kind) -> bool:
@@ -103,7 +131,7 @@ class _Planner:
         return changed
 
     def _forbidden(self, first: Pattern, second: Pattern) -> Refusal | None:
-        if not self.options.fuse_reductions and (first.reductions or second.reductions):
+        if not self.options.fuse_reductions and (first.reduces or second.reduces):
             return Refusal.REDUCTIONS_NOT_FUSED
         return Refusal.DEVICES_DIFFER if first.device != second.device else None
 
@@ -191,8 +219,7 @@ class _Planner:
         """Join kernels that sweep the same data, so that it is read once."""
         changed = False
         merge = partial(rules.join, Kind.HORIZONTAL, values=self.graph.values)
-        call_ranks = {unit.rank for unit in self.units.calls}
-        calls_before = list(accumulate(k in call_ranks for k in range(len(self.graph.nodes))))
+        calls_before = self._calls_before()
         sweepers: dict[str, deque[Unit]] = defaultdict(lambda: deque(maxlen=_CANDIDATES))
         for unit in self.units.ordered_kernels():
             pattern = unit.pattern
@@ -211,6 +238,24 @@ class _Planner:
                 sweepers[name].append(unit)
         return changed
 
+    def bundle_products(self) -> None:
+        """Products of one operand share a launch, and so the pass that prepares that operand."""
+        users: dict[str, deque[Unit]] = defaultdict(lambda: deque(maxlen=_CANDIDATES))
+        calls_before = self._calls_before()
+        for unit in self.units.ordered_kernels():
+            operands = [name for name in unit.pattern.operands if _multiplies(unit.pattern, name)]
+            for other in in_order({other for name in operands for other in users[name]}):
+                between = calls_before[unit.rank] - calls_before[other.rank]
+                if other.patterns and between <= _MAX_CALLS_BETWEEN_SIBLINGS:
+                    self._add_to_bundle(other, unit)
+            for name in operands:
+                users[name].append(unit)
+
+    def _calls_before(self) -> list[int]:
+        """For each rank."""
+        call_ranks = {unit.rank for unit in self.units.calls}
+        return list(accumulate(k in call_ranks for k in range(len(self.graph.nodes))))
+
     def bundle_small_loops(self) -> None:
         """Independent loops share a launch if they are small, or update tensors in place."""
         bundles: deque[Unit] = deque(maxlen=_CANDIDATES)
@@ -219,7 +264,7 @@ class _Planner:
             in_place = any(home.value.overwrites for home in pattern.homes.values())
             batched = "_foreach_" in str(self.graph.values[pattern.name].origin.target)
             small = pattern.points <= _SMALL_LOOP_POINTS
-            if not (batched or (not pattern.reductions and (small or in_place))):
+            if not (batched or (not pattern.reduces and (small or in_place))):
                 continue
             for bundle in bundles:
                 if self._add_to_bundle(bundle, unit):

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from torchfuse.fusion import cost
-from torchfuse.fusion.alignment import align
+from torchfuse.fusion.alignment import align, refined_for
 from torchfuse.fusion.pattern import Kind, Pattern
 from torchfuse.fusion.refusal import Refusal
 from torchfuse.fusion.tracker import Entry, Log
-from torchfuse.ir.form import Mixed
+from torchfuse.ir.form import Mixed, Product
 from torchfuse.ir.graph import Value
+from torchfuse.ir.index import Axis, typical
+from torchfuse.ir.layout import halves_of, volume
 from torchfuse.ir.scalar import Load
+from torchfuse.ir.term import Rewriter
 from torchfuse.targets import Costs
 
 #: These bound a kernel's registers and its compile time.
 MAX_OPS = 192
 MAX_TENSORS = 48
+#: Products in one nest share the registers of a tile.
+MAX_DOTS = 4
 
 Values = Mapping[str, Value]
 
@@ -57,8 +62,10 @@ def sink(producer: Pattern, consumer: Pattern, values: Values, costs: Costs) -> 
 
 def join(kind: Kind, first: Pattern, second: Pattern, values: Values) -> Pattern | Refusal:
     """Put two patterns in one nest, where each keeps its homes."""
-    if first.size + second.size > MAX_OPS:
+    if first.size + second.size > MAX_OPS or first.dots + second.dots > MAX_DOTS:
         return Refusal.TOO_MANY_OPS
+    if first.inlined_depth or second.inlined_depth:
+        return Refusal.READ_AT_OTHER_INDEX
     if len(first.homes) + len(second.homes) > MAX_TENSORS:
         return Refusal.TOO_MANY_ARGUMENTS
     guest, host = sorted((first, second), key=lambda each: (each.points, len(each.form.groups)))
@@ -83,8 +90,67 @@ def join(kind: Kind, first: Pattern, second: Pattern, values: Values) -> Pattern
     )
     if refusal := _misplaced(merged) or _fault(merged, values):
         return refusal
+    if _is_product(first, second) and not isinstance(merged.form, Product):
+        both_reduce = host.reductions and guest.reductions
+        return Refusal.REDUCED_AXES_DIFFER if both_reduce else Refusal.BROADCAST_ALONG_OTHER_AXIS
     kind = merged.relabelled().kind
     return replace(merged, kind=kind, log=_logged(kind.value, first, second))
+
+
+def sink_product(product: Pattern, loop: Pattern, values: Values) -> Pattern | Refusal:
+    """Inline a product wherever a loop reads it, if that computes none of its elements twice.
+
+    This is how a gate that is one half of a product joins it, and how a rotary embedding does.
+    """
+    value = product.members[product.name]
+    loop = refined_for(loop, [load.offset for load in loop.operands[value.name]])
+    uses = loop.operands[value.name]
+    size = loop.size + product.size * len(uses)
+    if size > MAX_OPS:
+        return Refusal.TOO_MANY_OPS
+
+    def reads_at(loads: Iterable[Load]) -> list[Load]:
+        return [*dict.fromkeys(value.at(use.offset)(r) for use in loads for r in product.reads)]
+
+    for halved in (None, *loop.axes):
+        needed, points = _in_one_pass(uses, halved), loop.points // (2 if halved else 1)
+        if (
+            0 < len(needed) <= MAX_DOTS
+            and len(needed) * points <= typical(volume(product.form.parallel))
+            # An operand that no longer misses an axis would be read again for each result.
+            and cost.bytes_read(reads_at(needed)) <= len(needed) * cost.bytes_read(product.reads)
+        ):
+            merged = replace(
+                loop,
+                kind=Kind.ANCHOR,
+                axes=(*loop.axes, *product.form.reduced),
+                members={**product.members, **loop.members},
+                reads=(*(load for load in loop.reads if load not in uses), *reads_at(uses)),
+                size=size,
+                log=_logged("sink", product, loop),
+                inlined_depth=product.form.reduced,
+                halved=halved,
+            )
+            return _fault(merged, values) or merged
+    return Refusal.READ_AT_OTHER_INDEX
+
+
+def _in_one_pass(loads: list[Load], halved: Axis | None) -> list[Load]:
+    """The distinct loads of a pass that covers both halves of an axis; none if it is odd."""
+    if halved is None:
+        return loads
+    found = (
+        half(load)
+        for half in map(Rewriter, halves_of(halved))
+        for load in loads
+        # The piece of a cat that this half does not choose is held at its edge, and not loaded.
+        if halved not in load.axes or halved.extent == 2 or len(half(load).axes) == len(load.axes)
+    )
+    return [*dict.fromkeys(found)]
+
+
+def _is_product(*patterns: Pattern) -> bool:
+    return any(isinstance(each.form, Product) for each in patterns)
 
 
 def _logged(action: str, first: Pattern, second: Pattern) -> Log:

@@ -95,19 +95,70 @@ class Mixed(Form):
         return False
 
 
+@dataclass(frozen=True)
+class Product(Form):
+    """One sweep, along the depth, whose operands each miss an axis and so are used many times.
+
+    One side's operands have the axes `rows`, and the other's `columns`, which hold the faster
+    axis. Both have the batch axes. A matrix times a vector has no rows.
+    """
+
+    name = "product"
+
+    rows: tuple[Axis, ...]
+    columns: tuple[Axis, ...]
+
+    @cached_property
+    def batch(self) -> tuple[Axis, ...]:
+        return tuple(each for each in self.parallel if each not in (*self.rows, *self.columns))
+
+    def visits_once(self, axes: Set[Axis]) -> bool:
+        return axes == {*self.parallel}
+
+    def can_repeat(self, axes: Set[Axis]) -> bool:
+        return False
+
+
 #: From the simplest. A kernel that has several reports the last.
-FORMS = (Loop, Columns, Rows, Mixed)
+FORMS = (Loop, Columns, Rows, Mixed, Product)
 
 
-def classify(axes: Sequence[Axis], reductions: Iterable[Collection[Axis]]) -> Form | None:
-    """The form of a nest, from its axes in memory order and the axes of each of its reductions."""
+def classify(
+    axes: Sequence[Axis],
+    reductions: Iterable[Collection[Axis]],
+    operands: Iterable[Set[Axis]] = (),
+    has_dot: bool = False,
+) -> Form | None:
+    """The form of a nest, from its axes in memory order and the axes of each of its reductions.
+
+    A nest that sweeps once, and stores only after that, also gives the axes of each of its loads.
+    """
     axes = tuple(axes)
     groups = {tuple(each for each in axes if each in over) for over in reductions}
     match sorted(groups, key=lambda group: axes[-1:] != group[-1:]):
         case []:
             return Loop(axes, ())
         case [only]:
+            if product := _as_product(axes, only, operands, has_dot):
+                return product
             return Rows(axes, only) if axes[-1] in only else Columns(axes, only)
         case [along, down] if axes[-1] in along and {*along}.isdisjoint(down):
             return Mixed(axes, along, down)
     return None
+
+
+def _as_product(
+    axes: tuple[Axis, ...], depth: tuple[Axis, ...], operands: Iterable[Set[Axis]], has_dot: bool
+) -> Product | None:
+    spans = [{*each} - {*depth} for each in operands if not each.isdisjoint(depth)]
+    if len(spans) < 2:
+        return None
+    first = max(spans, key=len)
+    second = {each for span in spans if not span <= first for each in span}
+    parallel = [each for each in axes if each not in depth]
+    one = tuple(each for each in parallel if each in first and each not in second)
+    other = tuple(each for each in parallel if each not in first)
+    if not ((one or other) if has_dot else (one and second)):
+        return None
+    rows, columns = sorted((one, other), key=lambda side: [*map(parallel.index, side[-1:])])
+    return Product(axes, depth, rows, columns)

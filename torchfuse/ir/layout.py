@@ -99,6 +99,12 @@ def finer_axes(roots: Iterable[object]) -> tuple[Axis, Axis, Axis] | None:
     return None
 
 
+def halves_of(whole: Axis) -> list[dict[Axis, Index]]:
+    """For each half of an axis, the axis in terms of a shorter one. An odd axis has none."""
+    length = exact_quotient(whole.extent, 2)
+    return [{whole: axis(whole.name, length) + start} for start in (0, length)] if length else []
+
+
 def by_stride(axes: Sequence[Axis], accesses: Iterable[tuple[Index, int]]) -> list[Axis]:
     """`axes`, slowest first, in the order that most bytes agree with; ties go to the first.
 

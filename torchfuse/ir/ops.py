@@ -32,6 +32,8 @@ OPS = {
     **_each("maximum minimum", Op(2, exact=True)),
     **_each("lt le eq ne signbit", Op(gives_bool=True)),
     **_each("fma floor ceil trunc round bit_and bit_or bit_xor bit_not check_divisor", Op()),
+    # Fused where that is fast, while "fma" always is.
+    "multiply_add": Op(),
     **_each("shift_left shift_right", Op(2)),
     "sqrt": Op(6),
     # Of a number that is at least 1, and good to its last place but one.

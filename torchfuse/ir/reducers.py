@@ -68,6 +68,13 @@ def _nan_unless_finite(witness: Scalar, x: Scalar) -> Scalar:
     return apply("fma", witness, const(0, x.dtype), x)
 
 
+def _combine_products(a: State, b: State) -> State:
+    match b:
+        case [Apply("mul", (x, y), dtype)] if dtype.is_floating_point:
+            return (apply("multiply_add", x, y, a[0]),)
+    return (apply("add", a[0], b[0]),)
+
+
 def _combine_positions(largest: bool, a: State, b: State) -> State:
     """Of (value, position). A NaN beats every number, and a tie goes to the lower position."""
 
@@ -115,6 +122,8 @@ def _finish_exponentials(state: State) -> State:
 
 REDUCERS = {
     "sum": _by("add", _zero),
+    # The sum of a matrix product. Eager does not round its elements, so we need not either.
+    "dot": Reducer((_zero,), _combine_products),
     "prod": _by("mul", _one),
     "max": _by("maximum", _lowest),
     # A cheaper maximum that may pass over a NaN, for where the NaN reaches the result anyway.

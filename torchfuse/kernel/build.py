@@ -14,6 +14,7 @@ from torchfuse.fusion.pattern import Pattern
 from torchfuse.fusion.plan import Partition
 from torchfuse.ir.graph import Graph, Value, op_name
 from torchfuse.ir.index import Axis, Symbol, at_most, symbols_in
+from torchfuse.ir.layout import halves_of
 from torchfuse.ir.scalar import Load, Scalar, keeping_checks
 from torchfuse.ir.term import Rewriter, Term
 from torchfuse.kernel.grouping import group
@@ -102,7 +103,12 @@ def _section(pattern: Pattern, results: tuple[str, ...], buffers: Mapping[str, B
         for name in results
         if (home := pattern.homes.get(name))
     ]
-    return Section(tuple(pattern.memory_order), tuple(stores))
+    section = Section(tuple(pattern.memory_order), tuple(stores))
+    if pattern.halved is None:
+        return section
+    low, high = (half[pattern.halved] for half in halves_of(pattern.halved))
+    first, second = (section.substituted(pattern.halved, half, low) for half in (low, high))
+    return replace(first, stores=first.stores + second.stores)
 
 
 class _Inliner:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby
 
-from torchfuse.ir.form import Mixed
+from torchfuse.ir.form import Mixed, Product
 from torchfuse.ir.index import Axis, Expr, Index, Sum, at_most, axis, by_varying_part
 from torchfuse.ir.layout import by_stride, finer_axes
 from torchfuse.ir.scalar import NonNegative, Reduction
@@ -68,7 +68,12 @@ def _cuts(section: Section) -> Iterator[tuple[Axis, Index]]:
 
 def _ordered(section: Section) -> Section:
     accesses = [(each.offset, each.dtype.itemsize) for each in reversed(section.accesses)]
-    return replace(section, axes=tuple(by_stride(section.axes, accesses)))
+    form = section.form
+    if not isinstance(form, Product):
+        return replace(section, axes=tuple(by_stride(section.axes, accesses)))
+    stores = [(each.offset, each.dtype.itemsize) for each in section.stores]
+    axes = (*by_stride(form.parallel, stores), *by_stride(form.reduced, accesses))
+    return replace(section, axes=axes)
 
 
 def indices_in(section: Section) -> list[Expr]:

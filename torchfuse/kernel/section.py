@@ -41,7 +41,18 @@ class Section:
 
     @cached_property
     def form(self) -> Form:
-        form = classify(self.axes, (each.over for each in self.reductions))
+        folds = self.reductions
+        inside = [*walk(value for each in folds for value in each.values)]
+        parallel = {*self.axes}.difference(*(each.over for each in folds))
+        sweeps_once = not any(isinstance(term, Reduction) for term in inside) and all(
+            store.axes == parallel for store in self.stores
+        )
+        form = classify(
+            self.axes,
+            (each.over for each in folds),
+            (term.axes for term in inside if sweeps_once and isinstance(term, Load)),
+            has_dot=any(each.op == "dot" for each in folds),
+        )
         assert form is not None, "the planner makes only patterns that have a form"
         return form
 

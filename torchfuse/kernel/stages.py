@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
 
+import torch
+
 from torchfuse.ir.dtypes import NAMES
 from torchfuse.ir.form import Mixed
 from torchfuse.ir.index import Axis, Index, ceil_div
@@ -29,10 +31,15 @@ class Workspace:
 
     def place(self, value: Scalar, axes: Sequence[Axis]) -> Store:
         """Room for `value` at each point of `axes`."""
-        buffer = Buffer(f"work_{NAMES[value.dtype]}", Role.WORKSPACE, value.dtype, 0)
-        start = self.sizes.get(buffer, 0)
-        self.sizes[buffer] = start + ceil_div(volume(axes), _ALIGNMENT) * _ALIGNMENT
+        buffer, start = self.reserve(value.dtype, volume(axes))
         return Store(buffer, start + flatten(axes), value)
+
+    def reserve(self, dtype: torch.dtype, size: Index) -> tuple[Buffer, Index]:
+        """Also gives where the room starts."""
+        buffer = Buffer(f"work_{NAMES[dtype]}", Role.WORKSPACE, dtype, 0)
+        start = self.sizes.get(buffer, 0)
+        self.sizes[buffer] = start + ceil_div(size, _ALIGNMENT) * _ALIGNMENT
+        return buffer, start
 
 
 def split(

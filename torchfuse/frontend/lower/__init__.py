@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -18,14 +18,17 @@ from torchfuse.frontend.passes.scatters import scatter_in_place
 from torchfuse.frontend.rules.table import Unsupported
 from torchfuse.frontend.sizes import NUMBERS
 from torchfuse.ir.graph import Graph
+from torchfuse.targets import Target
 from torchfuse.torch_private import OpOverload, traced
 
 
-def lower(module: fx.GraphModule, devices: Collection[torch.device]) -> Graph:
-    """`devices` are those that we generate kernels for. The module's graph may be changed."""
+def lower(
+    module: fx.GraphModule, targets: Mapping[torch.device, Target], fuse_products: bool = True
+) -> Graph:
+    """`targets` has the devices that we generate kernels for. The module's graph may be changed."""
     scatter_in_place(module.graph)
     streams.make_explicit(module)
-    survey, builder = Survey.of(module.graph, devices), Builder(module)
+    survey, builder = Survey.of(module.graph, targets, fuse_products), Builder(module)
     for node in module.graph.nodes:
         _visit(node, survey, builder)
     graph = builder.finish(survey.sizes.symbols, survey.sizes.bindings)

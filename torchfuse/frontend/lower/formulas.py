@@ -94,7 +94,8 @@ def _apply(
     formulas: list[Any] = [None] * len(results)
     if any(0 not in survey.sizes.layout(result)[0] for result in wanted):
         shape = survey.sizes.layout(first)[0]
-        site = Site(shape, first.dtype, device, traced(args), builder.unused_names(node))
+        names, target = builder.unused_names(node), survey.product_targets.get(device)
+        site = Site(shape, first.dtype, device, traced(args), names, target)
         formulas = as_list(rule(site, *operands, **named))
         for key, x in site.intermediates.items():
             builder.compute(node, x.shape, x.body, contiguous_strides(x.shape), device, key)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from torchfuse.frontend.passes import streams
 from torchfuse.frontend.rules.table import Unsupported
 from torchfuse.frontend.sizes import Sizes, is_strided
 from torchfuse.ir.dtypes import NAMES
+from torchfuse.targets import Target
 
 MAX_RANK = 16
 
@@ -22,6 +23,8 @@ MAX_RANK = 16
 class Survey:
     #: Those that we generate kernels for.
     devices: Collection[torch.device]
+    #: Those that we generate matrix products for, which is all of them or none.
+    product_targets: Mapping[torch.device, Target]
     sizes: Sizes
     aliasing: Aliasing
     #: The nodes that no work may cross: waits, changes of stream, and writes with unknown readers.
@@ -31,11 +34,16 @@ class Survey:
     addresses_storage: bool
 
     @classmethod
-    def of(cls, graph: fx.Graph, devices: Collection[torch.device]) -> Survey:
+    def of(
+        cls, graph: fx.Graph, targets: Mapping[torch.device, Target], fuse_products: bool
+    ) -> Survey:
         aliasing = Aliasing(graph)
         barriers = (n for n in graph.nodes if streams.is_barrier(n) or aliasing.writes_unseen(n))
         addresses_storage = any("as_strided" in str(node.target) for node in graph.nodes)
-        return cls(devices, Sizes(graph), aliasing, frozenset(barriers), addresses_storage)
+        products = targets if fuse_products else {}
+        return cls(
+            targets, products, Sizes(graph), aliasing, frozenset(barriers), addresses_storage
+        )
 
     def objection_to(self, tensor: Any) -> str | None:
         """Why this traced result cannot be a value of the IR; None if it can."""

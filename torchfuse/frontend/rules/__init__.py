@@ -7,5 +7,6 @@ from torchfuse.frontend.rules import (  # noqa: F401
     movement,
     norms,
     pointwise,
+    products,
     reductions,
 )

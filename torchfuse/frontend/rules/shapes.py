@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -82,6 +83,22 @@ _contract("dot _softmax_backward_data _log_softmax_backward_data log_sigmoid_bac
 _contract("binary_cross_entropy_with_logits soft_margin_loss")(
     lambda x, *rest: _broadcast(x.shape, *(each for each in rest if isinstance(each, Tensor)))
 )
+
+
+@_contract("mm bmm mv _int_mm")
+def _multiplied(a: Tensor, b: Tensor, *_: Any) -> Conditions:
+    yield a.dim() > 1 and b.dim() > 0 and a.dtype == b.dtype
+    yield from _equal([*a.shape[:-2], a.shape[-1]], b.shape[:-1] or b.shape)
+
+
+def _added_to_product(batched: bool, addend: Tensor, a: Tensor, b: Tensor, *_: Any) -> Conditions:
+    yield from _multiplied(a, b)
+    rows = a.shape[:-1] if batched else a.shape[-2:-1]
+    yield from _broadcast([*rows, *b.shape[1:][-1:]], addend)
+
+
+_contract("addmm addbmm addmv")(partial(_added_to_product, False))
+_contract("baddbmm")(partial(_added_to_product, True))
 
 
 @_contract("mse_loss")

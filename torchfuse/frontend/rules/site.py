@@ -14,6 +14,7 @@ from torchfuse.ir import scalar
 from torchfuse.ir.index import Index, product
 from torchfuse.ir.layout import Shape, contiguous_strides, coordinates, offset_at
 from torchfuse.ir.reducers import REDUCERS
+from torchfuse.targets import Target
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Site:
     traced: Sequence[Any]
     #: Unused names for the intermediates.
     names: Iterator[str]
+    #: What matrix products are generated for; None if they all stay with the library.
+    product_target: Target | None
     #: The formulas that the rule has named, in order. Each becomes a contiguous value.
     intermediates: dict[str, Lazy] = field(default_factory=dict)
 
@@ -63,7 +66,7 @@ class Site:
         if count(x, dims) == 1:
             only = Lazy(shape, element)
             # Eager's sum starts from 0.0, which turns a lone -0.0 into 0.0.
-            return then(only + 0 if op == "sum" and x.is_float else only)
+            return then(only + 0 if op in ("sum", "dot") and x.is_float else only)
         return self.intermediate(then(Lazy(shape, scalar.reduction(op, [element], over, kept))))
 
     def mean(self, x: Lazy, dims: Sequence[int]) -> Lazy:

@@ -6,13 +6,13 @@ from functools import partial
 
 import torch
 
-from torchfuse.ir.form import Columns, Loop, Mixed, Rows
+from torchfuse.ir.form import Columns, Loop, Mixed, Product, Rows
 from torchfuse.kernel.build import Kernel
 from torchfuse.kernel.section import Section
 from torchfuse.kernel.size_class import SizeClass
 from torchfuse.kernel.stages import Workspace
 from torchfuse.schedule.common import in_stages
-from torchfuse.schedule.cpu import columns, loop, mixed, rows
+from torchfuse.schedule.cpu import columns, loop, mixed, product, rows
 from torchfuse.schedule.cpu.task import Machine, Nest, Pieces
 from torchfuse.schedule.statements import Below, Schedule, Stage
 from torchfuse.targets import CpuTarget
@@ -28,6 +28,8 @@ def schedule(kernel: Kernel, target: CpuTarget, sizes: SizeClass) -> Schedule:
     stages: list[list[Nest]] = in_stages(
         kernel.sections, machine.workspace, partial(_by_form, machine=machine)
     )
+    if machine.copies:
+        stages.insert(0, [nest for _, nest in machine.copies.values()])
     moved = sum(nest.bytes_moved for stage in stages for nest in stage)
     return Schedule(
         [*map(_stage, stages)], machine.workspace.sizes, torch.int64, sizes.guards, moved
@@ -44,6 +46,8 @@ def _by_form(section: Section, machine: Machine) -> Pieces:
             return columns.schedule(section, machine)
         case Mixed():
             return mixed.schedule(section, machine)
+        case Product() as form:
+            return product.schedule(section, form, machine)
     raise AssertionError(f"the CPU has no schedule for {section.form}")
 
 

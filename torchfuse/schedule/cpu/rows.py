@@ -135,7 +135,7 @@ def _sweep(task: Task, sweep: Sweep, stores: list[Store], ahead: Sequence[Load])
 
 
 def _is_float_sum(fold: Reduction) -> bool:
-    return fold.op == "sum" and fold.dtype.is_floating_point
+    return fold.op in ("sum", "dot") and fold.dtype.is_floating_point
 
 
 def _accumulators(task: Task, fold: Reduction, copies: int, wide: bool = False) -> list[Variable]:

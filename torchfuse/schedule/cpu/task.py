@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from torchfuse.ir.dtypes import math_dtype
@@ -41,6 +41,8 @@ class Machine:
     target: CpuTarget
     sizes: SizeClass
     workspace: Workspace
+    #: The copies of operands that the kernel's products share: where each is, and what makes it.
+    copies: dict[Hashable, tuple[list[Load], Nest]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,8 @@ class Task:
         self.down = down
         self.outer = [each for each in section.axes[:-1] if each not in (*middle, *down)]
         self.lanes = Axis("lane", lanes := lanes_for(section, machine.target))
-        self.vectors = VectorLoop(section, lanes)
+        along = section.axes[-1] if section.axes else None
+        self.vectors = VectorLoop(along, section.trips(along) if along else 1, lanes)
         self.sweeps, self.last_stores = plan_sweeps(self.section)
         self.places = Places()
         self.names = Names()
@@ -197,16 +200,21 @@ class Task:
         section, untiled = self.section, untiled or self.section
         tiles_in = [each for each in section.transposes if not each.is_store]
         body = [*tiles_in, *body, *(each for each in section.transposes if each.is_store)]
-        task = Axis("task", volume(self.outer))
-        for each, index in reversed(unflattened(task, self.outer).items()):
-            body = [Let(each, index, body)]
         work = total_cost(section.stores) + 2 * len(section.accesses) + 4 * len(section.transposes)
         return Nest(
-            Function([For(task, body, Binding.TASKS)], self.lanes),
+            Function(as_tasks(self.outer, body), self.lanes),
             volume(untiled.axes),
             volume(section.axes) * ceil_div(work, self.vectors.lanes),
             bytes_moved(untiled, self.sizes, rereads),
         )
+
+
+def as_tasks(axes: Sequence[Axis], body: Body) -> Body:
+    """One for each point of `axes`."""
+    task = Axis("task", volume(axes))
+    for each, index in reversed(unflattened(task, axes).items()):
+        body = [Let(each, 0 if each.extent == 1 else index, body)]
+    return [For(task, body, Binding.TASKS)]
 
 
 def accumulating(fold: Reduction, total: Store) -> Store:

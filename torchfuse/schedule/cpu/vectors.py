@@ -6,22 +6,21 @@ from collections.abc import Callable, Sequence
 
 from torchfuse.ir.index import Axis, Index, ceil_div, clamp
 from torchfuse.ir.scalar import Load
-from torchfuse.kernel.section import Section
 from torchfuse.schedule.statements import Below, Body, For, If, Prefetch, Statement, Vector
 
 #: A sum starts afresh after this many elements, which bounds its rounding error.
 SUM_BLOCK = 2048
-_CACHE_LINE = 64
+CACHE_LINE = 64
 
 #: Takes the number of a copy in an unrolled loop, and the lanes in use if some may not be.
 VectorBody = Callable[[int, "Index | None"], Body]
 
 
 class VectorLoop:
-    def __init__(self, section: Section, lanes: int) -> None:
-        self.section = section
+    def __init__(self, along: Axis | None, trips: Index, lanes: int) -> None:
+        self.along = along
+        self.trips = trips
         self.lanes = lanes
-        self.along = section.axes[-1] if section.axes else None
         #: Of a row in an array of our own, which is padded to whole vectors.
         self.pitch = ceil_div(self.along.extent, lanes) * lanes if self.along else 1
 
@@ -37,7 +36,7 @@ class VectorLoop:
         if along is None:
             return body(0, None)
         start: Index = 0
-        length, step = self.section.trips(along), lanes * copies
+        length, step = self.trips, lanes * copies
         # Every block but the last is whole, so this is known if the axis's length is.
         rest = length % step
         if block:
@@ -64,4 +63,4 @@ class VectorLoop:
 
 
 def _prefetches(loads: Sequence[Load], position: int) -> list[Prefetch]:
-    return [Prefetch(each) for each in loads if position * each.dtype.itemsize % _CACHE_LINE == 0]
+    return [Prefetch(each) for each in loads if position * each.dtype.itemsize % CACHE_LINE == 0]

@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from torchfuse.ir.form import Columns, Loop, Mixed, Rows
+from torchfuse.ir.form import Columns, Loop, Mixed, Product, Rows
 from torchfuse.ir.index import Index, bounds
 from torchfuse.ir.layout import volume
 from torchfuse.kernel.build import Kernel
@@ -49,7 +49,7 @@ def _by_form(section: Section, machine: Machine) -> Pieces:
     match section.form:
         case Loop():
             return loop.schedule(section, machine)
-        case Rows():
+        case Rows() | Product():
             return rows.schedule(section, machine)
         case Columns():
             return columns.schedule(section, machine)

@@ -60,6 +60,13 @@ template <class R, class S> TF_INLINE R flip_sign(R x, S sign) {
 template <class T, int N> TF_INLINE Vec<T, N> fma(Vec<T, N> a, Vec<T, N> b, Vec<T, N> c) {
   return {fused(a.raw, b.raw, c.raw)};
 }
+template <class T, int N>
+TF_INLINE Vec<T, N> multiply_add(Vec<T, N> a, Vec<T, N> b, Vec<T, N> c) {
+  return {mad(a.raw, b.raw, c.raw)};
+}
+template <class T> TF_INLINE T multiply_add(T a, T b, T c) {
+  return multiply_add(splat<4>(a), splat<4>(b), splat<4>(c))[0];
+}
 TF_BINARY(add_square) { return {mad(b.raw, b.raw, a.raw)}; }
 TF_BINARY(copysign) { return {flip_sign(abs(a).raw, b.raw)}; }
 template <class T, int N> TF_INLINE Mask<N> signbit(Vec<T, N> a) {

@@ -293,6 +293,8 @@ static void transpose_blocks(T* to, i64 to_pitch, const T* from, i64 from_pitch,
           write(to + c * to_pitch + r, read(from + r * from_pitch + c));
     return;
   }
+  // GCC 12 overlooks what an asm reads, and would drop the caller's stores to a local array.
+  asm volatile("" ::: "memory");
   for (i64 next_row = 0; next_row < rows; next_row += Height)
     for (i64 next_column = 0; next_column < columns; next_column += Side) {
       // A ragged edge is covered by a block that overlaps the one before.

@@ -34,6 +34,7 @@ TF_BINARY(hypot) TF_BINARY(atan2) TF_BINARY(nextafter)
 
 TF_INLINE f32 fma(f32 x, f32 y, f32 z) { return TF_LIBM(fmaf)(x, y, z); }
 TF_INLINE f64 fma(f64 x, f64 y, f64 z) { return TF_LIBM(fma)(x, y, z); }
+template <class T> TF_INLINE T multiply_add(T x, T y, T z) { return fma(x, y, z); }
 // The exponent is a small whole number.
 TF_INLINE f32 ldexp(f32 x, f32 exponent) { return TF_LIBM(ldexpf)(x, int(exponent)); }
 TF_INLINE f64 ldexp(f64 x, f64 exponent) { return TF_LIBM(ldexp)(x, int(exponent)); }

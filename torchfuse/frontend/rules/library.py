@@ -1,0 +1,61 @@
+"""Which matrix products go back to the vendor's library. Nothing is timed: shapes decide."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from torchfuse.ir.index import Index, at_most
+from torchfuse.targets import CpuTarget, Target
+
+#: Up to this many rows, a product waits for its weights, whatever does the arithmetic.
+_FEW_ROWS = 8
+#: On a GPU, a batch of matrices up to this size is bound by memory too.
+_TINY_SIDE = 16
+#: From this size on, MKL is near the arithmetic limit of Intel's cores.
+_LARGE_SIDE = 512
+#: A matrix unit takes tiles of 16 rows, and its library first copies the weights.
+_ROWS_FOR_MATRIX_UNITS = 16
+
+
+@dataclass(frozen=True)
+class Dimensions:
+    batch: Index
+    rows: Index
+    columns: Index
+    depth: Index
+
+    def is_narrow(self, most: int) -> bool:
+        """Whether one side is proven to be that short."""
+        return at_most(self.rows, most) or at_most(self.columns, most)
+
+
+def reason_for_library(size: Dimensions, dtype: torch.dtype, target: Target | None) -> str | None:
+    """None if we generate the product. Without a `target`, the user has asked us not to."""
+    if target is None:
+        return "fuse_products is off"
+    if size.depth in (0, 1):
+        return None
+    if isinstance(target, CpuTarget):
+        return _on_cpu(size, dtype, target)
+    is_tiny = all(at_most(each, _TINY_SIDE) for each in (size.rows, size.columns, size.depth))
+    if not (is_tiny or size.is_narrow(_FEW_ROWS)):
+        return f"a product of more than {_FEW_ROWS} rows is faster in the vendor's library"
+    return None
+
+
+def _on_cpu(size: Dimensions, dtype: torch.dtype, target: CpuTarget) -> str | None:
+    if dtype == torch.float32 and may_round_float32():
+        dtype = torch.bfloat16
+    if dtype in target.matrix_unit_dtypes and not size.is_narrow(_ROWS_FOR_MATRIX_UNITS):
+        return f"the library has this CPU's matrix instructions for {dtype}"
+    is_large = all(at_most(_LARGE_SIDE, each) for each in (size.rows, size.columns, size.depth))
+    if target.is_intel and is_large and dtype in (torch.float32, torch.float64):
+        return "on an Intel CPU, MKL runs a product this large as fast as the cores allow"
+    return None
+
+
+def may_round_float32() -> bool:
+    """Whether the user lets the CPU's library multiply float32 at a lower precision."""
+    return torch.backends.mkldnn.matmul.fp32_precision == "bf16"  # type: ignore[attr-defined]

@@ -1,0 +1,54 @@
+"""Products on the CPU. The larger operand is read from where it lies, and the smaller copied."""
+
+from __future__ import annotations
+
+from torchfuse.ir.form import Product
+from torchfuse.ir.index import Axis
+from torchfuse.kernel.products import elements_of, following, main_load
+from torchfuse.kernel.section import Section
+from torchfuse.schedule.cpu.product import dots, tiles, tiny
+from torchfuse.schedule.cpu.product.blocks import estimate, lanes_of
+from torchfuse.schedule.cpu.product.copies import lies_along
+from torchfuse.schedule.cpu.task import Machine, Pieces
+
+#: Up to this many rows, an operand that lies along its own side is streamed through the tiles.
+_STREAMED_ROWS = 12
+#: Rows that would fill up to this many vectors are better off with vectors along the depth.
+_DOTTED_VECTORS = 1.5
+
+
+def schedule(section: Section, form: Product, machine: Machine) -> Pieces:
+    if nest := tiny.across_lanes(section, form, machine):
+        return [nest]
+    small, large = sorted((form.rows, form.columns), key=lambda side: estimate(side, machine))
+    section = following(section, large)
+    lanes, few = lanes_of(section, machine), estimate(small, machine)
+    data, depth = main_load(elements_of(section), large), section.form.reduced
+    if lies_along(data, large[-1]) and estimate(large, machine) >= lanes:
+        if few <= _STREAMED_ROWS:
+            return tiles.schedule(section, machine, small, large, streams=True)
+    elif not small or (
+        few <= _DOTTED_VECTORS * lanes
+        and lies_along(data, depth[-1])
+        and estimate(depth, machine) >= 4 * lanes
+    ):
+        return dots.schedule(section, machine, large, small)
+    vectors, singles = min(
+        (small, large), (large, small), key=lambda sides: _overhead(section, machine, *sides)
+    )
+    return tiles.schedule(section, machine, singles, vectors, streams=False)
+
+
+def _overhead(
+    section: Section, machine: Machine, vectors: tuple[Axis, ...], singles: tuple[Axis, ...]
+) -> float:
+    """What tiles do beyond the arithmetic, in the time of one vector's multiply-add."""
+    form, lanes, elements = section.form, lanes_of(section, machine), elements_of(section)
+    assert isinstance(form, Product)
+    width, height, depth = (estimate(each, machine) for each in (vectors, singles, form.reduced))
+    is_across, is_down = (lies_along(main_load(elements, a), a[-1]) for a in (vectors, singles))
+    idle_lanes = -width % lanes * height * depth / lanes
+    packing = width * depth * (2 if is_across else 3)
+    copying = is_down * height * depth * -(-width // 96)
+    turning = (vectors != form.columns) * width * height
+    return idle_lanes + packing + copying + turning

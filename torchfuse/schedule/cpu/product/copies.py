@@ -1,0 +1,112 @@
+"""Copies of a product's operands, with their prologues done, laid out as its inner loop reads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from torchfuse.ir.index import Axis, Index, ceil_div, clamp, evaluate, fixed, stride_along
+from torchfuse.ir.layout import flatten, volume
+from torchfuse.ir.scalar import Load, Scalar, total_cost
+from torchfuse.ir.term import Rewriter, axes_of, find
+from torchfuse.kernel.memory import Role, Store, Transpose
+from torchfuse.schedule.cpu.product.blocks import Blocks, Side
+from torchfuse.schedule.cpu.task import Nest, Pieces, as_tasks
+from torchfuse.schedule.statements import Body, For, Function, Write
+
+
+def lies_along(load: Load | None, along: Axis) -> bool:
+    return load is not None and stride_along(load.offset, along) == 1
+
+
+def in_panels(blocks: Blocks, side: Side, panel: Axis, within: Axis) -> Pieces:
+    """Packs a whole side, so that a panel's positions are neighbours at each step of the depth."""
+    width, depth = fixed(within.extent), blocks.depth
+    is_whole = side.is_multiple_of(width) and side.count == side.size
+    count = width if is_whole else clamp(side.count - panel * width, width)
+    placed = Rewriter({side.position: panel * width + within})
+    is_across = lies_along(blocks.data(side), side.position)
+
+    def pack(operands: Sequence[Scalar], places: Sequence[Load]) -> Body:
+        if is_across:
+            pairs = zip(places, operands, strict=True)
+            write = [Write(tuple(Store(to.buffer, to.offset, placed(x)) for to, x in pairs))]
+            return blocks.loops(depth, blocks.vectors(within, count).loop(lambda *_: write))
+        # Computed along the depth, as the data lies, and then transposed.
+        pitch = fixed(ceil_div(depth[-1].extent, blocks.lanes) * blocks.lanes)
+        rows = [
+            Store(blocks.array("rows", x, width * pitch), within * pitch + depth[-1], placed(x))
+            for x in operands
+        ]
+        corner, length = Rewriter({within: 0, depth[-1]: 0}), blocks.trips(depth[-1])
+        shape = width, pitch, pitch
+        turns = [
+            Transpose(to.buffer, row.buffer, True, shape, corner(to.offset), width, count, length)
+            for to, row in zip(places, rows, strict=True)
+        ]
+        computed = For(within, blocks.write_all(depth[-1:], rows), stop=count)
+        return blocks.loops(depth[:-1], [computed, *turns])
+
+    cell = (panel * blocks.depth_room + flatten(depth)) * width + within
+    size = ceil_div(clamp(side.whole, side.size), width) * width * blocks.depth_room
+    return _shared(blocks, blocks.operands(side), (cell, size), pack, [panel])
+
+
+def in_rows(blocks: Blocks, side: Side, operands: Sequence[Scalar]) -> Pieces:
+    """Copies those operands of a side, so that each position's depth is contiguous."""
+
+    def copy(operands: Sequence[Scalar], places: Sequence[Load]) -> Body:
+        stores = [Store(to.buffer, to.offset, x) for to, x in zip(places, operands, strict=True)]
+        return [For(side.position, blocks.write_all(blocks.depth, stores), stop=side.count)]
+
+    cell = side.position * blocks.depth_room + flatten(blocks.depth)
+    size = clamp(side.whole, side.size) * blocks.depth_room
+    return _shared(blocks, operands, (cell, size), copy)
+
+
+def _shared(
+    blocks: Blocks,
+    operands: Sequence[Scalar],
+    layout: tuple[Index, Index],
+    copy: Callable[[Sequence[Scalar], Sequence[Load]], Body],
+    tasks: Sequence[Axis] = (),
+) -> Pieces:
+    """A stage that copies each block of `operands` to a workspace, for all tasks to read.
+
+    `layout` is the cell of an element in its block, and the size of a block. A block is copied
+    by one task for each point of `tasks`.
+    """
+    if not operands:
+        return []
+    machine, (cell, size) = blocks.machine, layout
+    used = axes_of(*operands, *map(blocks.trips, blocks.depth))
+    outer = [each for each in (*blocks.outer, blocks.run) if each in used]
+    key = (*operands, cell, size, *outer)
+    pieces: list[Nest] = []
+    if key not in machine.copies:
+        rooms = [machine.workspace.reserve(x.dtype, volume(outer) * size) for x in operands]
+        places = [
+            Load(buffer, start + flatten(outer) * size + cell, buffer.dtype)
+            for buffer, start in rooms
+        ]
+        points = volume(outer) * size
+        work = points * (total_cost(operands) + 6 * len(operands)) // blocks.lanes
+        moved = 2 * sum(x.dtype.itemsize for x in operands) * evaluate(points, machine.sizes.values)
+        function = Function(as_tasks([*outer, *tasks], copy(operands, places)), blocks.lane)
+        pieces.append(Nest(function, points, work, moved))
+        if any(each.buffer.role is Role.WORKSPACE for each in find(Load, operands)):
+            blocks.read_from(dict(zip(operands, places, strict=True)))
+            return pieces  # It waits for an earlier stage.
+        machine.copies[key] = places, pieces.pop()
+    blocks.read_from(dict(zip(operands, machine.copies[key][0], strict=True)))
+    return pieces
+
+
+def for_one_task(
+    blocks: Blocks, operands: Sequence[Scalar], axes: Sequence[Axis], moved: Rewriter
+) -> Body:
+    """Computes `operands` into arrays over `axes`, after `moved` has put them in those axes."""
+    pitch = ceil_div(axes[-1].extent, blocks.lanes) * blocks.lanes
+    cell, size = flatten(axes[:-1]) * pitch + axes[-1], fixed(volume(axes[:-1]) * pitch)
+    stores = [Store(blocks.array("operand", x, size), cell, moved(x)) for x in operands]
+    blocks.read_from({x: store.read_back() for x, store in zip(operands, stores, strict=True)})
+    return blocks.write_all(axes, stores)

@@ -1,0 +1,60 @@
+"""Products of few rows: vectors run along the depth, and the large side is read where it lies."""
+
+from __future__ import annotations
+
+from torchfuse.ir.index import Axis, Index, ceil_div, fixed, stride_along
+from torchfuse.ir.scalar import Load
+from torchfuse.ir.term import Rewriter
+from torchfuse.kernel.section import Section
+from torchfuse.schedule.cpu.product import copies
+from torchfuse.schedule.cpu.product.blocks import Blocks, Cut, lanes_of
+from torchfuse.schedule.cpu.product.registers import Registers, tile_shape
+from torchfuse.schedule.cpu.task import Machine, Pieces
+from torchfuse.schedule.statements import Body, For, LaneReduce, Variable, Write
+
+#: The most positions of a block: on the large side, on the small one, and along the depth.
+_LARGE, _SMALL, _DEPTH = 48, 32, 8192
+
+
+def schedule(
+    section: Section, machine: Machine, large: tuple[Axis, ...], small: tuple[Axis, ...]
+) -> Pieces:
+    height, width = tile_shape(section, machine, large, small, outer_product=False)
+    depth = Cut(section.form.reduced, _DEPTH, lanes_of(section, machine))
+    blocks = Blocks(section, machine, Cut(large, _LARGE, height), Cut(small, _SMALL, width), depth)
+    slow, fast, along = blocks.slow, blocks.fast, blocks.depth[-1]
+    unready = [
+        each
+        for each in blocks.operands(fast)
+        if along in each.axes and not (isinstance(each, Load) and copies.lies_along(each, along))
+    ]
+    before = copies.in_rows(blocks, fast, unready)
+    (tile, rows), (group, columns) = slow.tiles(height, "tile"), fast.tiles(width, "group")
+    points = [{slow.position: row, fast.position: column} for row in rows for column in columns]
+    registers = Registers(blocks, points)
+    sweep = blocks.vectors(along).loop(
+        lambda _, count: registers.step(count), ahead=_next_tile(blocks, rows[0], height)
+    )
+    # The repeats in a ragged tile have cells of their own, or they would be added twice.
+    sizes = fixed(tile.extent * height), fixed(group.extent * width)
+    strides = (1, sizes[0]) if blocks.stored is slow else (sizes[1], 1)
+    totals = blocks.totals(sizes[0] * sizes[1])
+    folded: Body = []
+    for k, (fold, _, vector) in enumerate(registers.totals()):
+        row, column = divmod(k // len(totals), width)
+        cell = (tile * height + row) * strides[0] + (group * width + column) * strides[1]
+        total = Variable(blocks.names.fresh("total"), fold.dtype, ())
+        added = Write((blocks.add_to(totals[fold], cell, fold, total),))
+        folded = [*folded, LaneReduce(fold.op, total, vector), added]
+    one_tile = [*registers.cleared(), *blocks.loops(blocks.depth[:-1], sweep), *folded]
+    each_group = For(group, one_tile, stop=ceil_div(fast.count, width))
+    body = [For(tile, [each_group], stop=ceil_div(slow.count, height))]
+    return [*before, *blocks.pieces(body, totals, blocks.stored, max(strides))]
+
+
+def _next_tile(blocks: Blocks, first: Index, height: int) -> list[Load]:
+    position, data = blocks.slow.position, blocks.data(blocks.slow)
+    if not (data and (step := stride_along(data.offset, position))):
+        return []
+    start = Rewriter({position: first})(data.offset)
+    return [Load(data.buffer, start + (height + k) * step, data.dtype) for k in range(height)]

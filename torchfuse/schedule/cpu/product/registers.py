@@ -1,0 +1,108 @@
+"""The sums that a tile keeps in vector registers, and how many of them there is room for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import product, zip_longest
+
+from torchfuse.ir.index import Axis, Index
+from torchfuse.ir.reducers import REDUCERS, identity_of
+from torchfuse.ir.scalar import Reduction, apply, cost
+from torchfuse.ir.term import Rewriter, walk
+from torchfuse.kernel.products import operands_of, summands_of
+from torchfuse.kernel.section import Section
+from torchfuse.schedule.cpu.product.blocks import Blocks, estimate, lanes_of
+from torchfuse.schedule.cpu.task import Machine
+from torchfuse.schedule.statements import Assign, Below, Body, Declare, Variable
+
+Point = Mapping[Axis, Index]
+
+#: Multiply-adds that must be independent to keep two units of four cycles' latency busy.
+_IN_FLIGHT = 8
+#: Instructions in the loop of a tile, which bounds its compile time.
+_MOST_INSTRUCTIONS = 160
+#: Each row of a tile needs a pointer, unless its stride is fixed.
+_MOST_ROWS = 8
+
+
+class Registers:
+    """A sum for each fold, at each point of a tile."""
+
+    def __init__(self, blocks: Blocks, points: Sequence[Point]) -> None:
+        self._blocks = blocks
+        self._sums = [
+            (fold, point, Variable(blocks.names.fresh("sum"), fold.dtype, (blocks.lane,)))
+            for point in points
+            for fold in blocks.summands
+        ]
+        self._moves = {id(point): Rewriter(point) for point in points}
+
+    def totals(self) -> Iterator[tuple[Reduction, Point, Variable]]:
+        return iter(self._sums)
+
+    def cleared(self) -> Body:
+        return [Declare(total, *identity_of(fold)) for fold, _, total in self._sums]
+
+    def step(self, count: Index | None = None) -> Body:
+        """One step along the depth, in only the first `count` lanes if that is given."""
+
+        def added(fold: Reduction, point: Point, total: Variable) -> Iterator[Assign]:
+            for summand in map(self._moves[id(point)], self._blocks.summands[fold]):
+                [value] = REDUCERS[fold.op].combine((total,), (summand,))
+                if count is not None:
+                    value = apply("where", Below(self._blocks.lane, count), value, total)
+                yield Assign((total,), (value,))
+
+        # Every sum takes its first summand before any takes its second, so few operands are live.
+        rounds = zip_longest(*(added(*each) for each in self._sums))
+        return [each for assignments in rounds for each in assignments if each]
+
+
+def tile_shape(
+    section: Section,
+    machine: Machine,
+    slow: tuple[Axis, ...],
+    fast: tuple[Axis, ...],
+    outer_product: bool,
+) -> tuple[int, int]:
+    """The positions of a tile on each side; in an outer product, the fast side's are vectors.
+
+    The fast side's operands stay in registers for a step, while the slow side's pass through one.
+    """
+    folds, depth = section.reductions, section.form.reduced
+    firsts = [summands_of(fold)[0] for fold in folds]
+    passing, held = (operands_of(firsts, *sides, depth) for sides in ((slow, fast), (fast, slow)))
+    if not fast:
+        passing = [arg for each in firsts for arg in each.children if arg not in held]
+    joint = sum(map(cost, walk(firsts, {*passing, *held}.__contains__)))
+    # In an outer product the prologues have been done, unless the fast side is streamed.
+    prologue = 0 if outer_product else sum(map(cost, walk(passing, held.__contains__)))
+    is_dot = all(fold.op == "dot" for fold in folds)
+    spare = 1 + (not is_dot) + min(2, prologue // len(folds))
+    lanes = lanes_of(section, machine) if outer_product else 1
+    rows, columns = estimate(slow, machine), -(-estimate(fast, machine) // lanes)
+
+    def time(shape: tuple[int, int]) -> tuple[float, int]:
+        """Roughly, of a step of the depth for the whole product."""
+        height, width = shape
+
+        def one(width: int) -> float:
+            math = height * (width * max(joint, 1) + prologue)
+            loads = height * len(passing) + width * len(held)
+            # Packed vectors come from the second-level cache, at a third of the pace.
+            math = max(math, 3 * width * len(held) * outer_product)
+            return max(math, loads, _IN_FLIGHT) + loads / 8
+
+        whole, rest = divmod(columns, width)
+        across = whole * one(width) + (rest * one(1) if outer_product else bool(rest) * one(width))
+        return -(-rows // height) * across, height * width
+
+    shapes = [
+        (height, width)
+        for height, width in product(range(1, _MOST_ROWS + 1), range(1, _MOST_ROWS + 1))
+        if height <= rows and width <= columns
+        if height * width * len(folds) + min(height - 1, 1) * width * len(held) + spare
+        <= machine.target.vector_registers
+        if height * (width * joint + prologue) <= _MOST_INSTRUCTIONS
+    ]
+    return min(shapes, key=time, default=(1, 1))
