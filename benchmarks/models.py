@@ -6,24 +6,23 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-import torch
+from benchmarks import measure, peers, results, steps, zoo
 
-import torchfuse  # noqa: F401  (registers the backend in a checkout that is not installed)
-from benchmarks import measure, results, steps, zoo
 
-SIDES = ("torchfuse", "inductor", "eager")
+def peers_in(mode: str, arguments: argparse.Namespace) -> list[str]:
+    return [peer for peer in arguments.peers if peer != "frozen" or mode == "inference"]
 
 
 def run_model(name: str, mode: str, arguments: argparse.Namespace) -> dict[str, Any]:
-    torch.compiler.reset()
     example = zoo.build(name, arguments.size, arguments.device)
     model = example.model.train(mode == "training")
     expected = steps.STEPS[mode](model, example)
-    calls = {}
-    for side in SIDES:
-        compiled = model if side == "eager" else torch.compile(model, backend=side, dynamic=False)
-        calls[side] = partial(steps.STEPS[mode], compiled, example)
-        steps.check(side, calls[side](), expected)
+    calls = peers.checked_calls(
+        model,
+        peers_in(mode, arguments),
+        lambda compiled: partial(steps.STEPS[mode], compiled, example),
+        lambda side, call: steps.check(side, call(), expected),
+    )
     kernels, left_to_aten = measure.kernels_and_fallbacks(calls["torchfuse"])
     seconds, noisy = measure.median_times(calls, arguments.seconds, warm_caches=False)
     return {
@@ -31,7 +30,7 @@ def run_model(name: str, mode: str, arguments: argparse.Namespace) -> dict[str, 
         "mode": mode,
         "kernels": kernels,
         "left_to_aten": left_to_aten,
-        "peak_bytes": {side: measure.peak_bytes(calls[side], arguments.device) for side in SIDES},
+        "peak_bytes": {side: measure.peak_bytes(calls[side], arguments.device) for side in calls},
         "seconds": seconds,
         "noisy": noisy,
     }
@@ -46,25 +45,27 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--seconds", type=float, default=3.0, help="of timing per model and mode")
     parser.add_argument("--output", type=Path, metavar="STEM", help="write STEM.json")
+    peers.add_argument(parser)
     arguments = parser.parse_args()
     measure.keep_freed_memory()
 
-    headings = ["model", "x Inductor", "x eager"]
-    headings += [f"{side} {unit}" for unit in ("ms", "peak MB") for side in SIDES]
     records = []
     for mode in arguments.mode:
+        sides = ["torchfuse", *peers_in(mode, arguments)]
+        headings = ["model", *(f"x {results.side_name(side)}" for side in sides[1:])]
+        headings += [f"{side} {unit}" for unit in ("ms", "peak MB") for side in sides]
         table = results.Table(f"{mode}: {results.machine(arguments.device)}", headings)
         ratios = []
         for name in arguments.models:
             records.append(run_model(name, mode, arguments))
             seconds, peaks = records[-1]["seconds"], records[-1]["peak_bytes"]
-            ratios.append([seconds[side] / seconds["torchfuse"] for side in SIDES[1:]])
+            ratios.append([seconds[side] / seconds["torchfuse"] for side in sides[1:]])
             table.row(
                 [
                     results.label(name, records[-1]["noisy"]),
                     *(f"{ratio:.2f}" for ratio in ratios[-1]),
-                    *(f"{seconds[side] * 1e3:.1f}" for side in SIDES),
-                    *(f"{peaks[side] / 1e6:.1f}" for side in SIDES),
+                    *(f"{seconds[side] * 1e3:.1f}" for side in sides),
+                    *(f"{peaks[side] / 1e6:.1f}" for side in sides),
                 ]
             )
             results.save(arguments.output, arguments.device, records)

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+_SIDE_NAMES = {"inductor": "Inductor", "onednn": "oneDNN"}
+
 
 def machine(device: str) -> str:
     if device == "cuda":
@@ -27,16 +29,21 @@ class Table:
 
     _NAME_WIDTH = 21
 
-    def __init__(self, title: str, columns: Sequence[str]) -> None:
-        self._widths = [self._NAME_WIDTH, *(max(len(column), 7) for column in columns[1:])]
+    def __init__(self, title: str, columns: Sequence[str], name_width: int = 0) -> None:
+        self._name_width = max(name_width, self._NAME_WIDTH)
+        self._widths = [self._name_width, *(max(len(column), 7) for column in columns[1:])]
         print(f"\n{title}\n")
         self.row(columns)
-        self.row(["-" * self._NAME_WIDTH, *("-" * (width - 1) + ":" for width in self._widths[1:])])
+        self.row(["-" * self._name_width, *("-" * (width - 1) + ":" for width in self._widths[1:])])
 
     def row(self, cells: Sequence[str]) -> None:
         name, *figures = [*cells, *[""] * (len(self._widths) - len(cells))]
         padded = map(str.rjust, figures, self._widths[1:])
-        print("|", " | ".join([name.ljust(self._NAME_WIDTH), *padded]), "|", flush=True)
+        print("|", " | ".join([name.ljust(self._name_width), *padded]), "|", flush=True)
+
+
+def side_name(side: str) -> str:
+    return _SIDE_NAMES.get(side, side)
 
 
 def label(name: str, noisy: bool) -> str:
