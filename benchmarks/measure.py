@@ -136,13 +136,13 @@ def check_close(side: str, got: Iterable[Tensor], want: Iterable[Tensor], tolera
             raise CheckError(f"{side}: result {position} has a relative error of {error:.1e}")
 
 
-def kernels_and_fallbacks(call: Call) -> tuple[int, list[str]]:
+def kernels_and_fallbacks(call: Call, need_kernel: bool = True) -> tuple[int, list[str]]:
     """How many torchfuse kernels a call runs, and which ATen ops still touch tensor data."""
     with _cpu_profile(record_shapes=True) as trace:
         call()
     events = trace.profiler.kineto_results.events()
     kernels = sum(event.name().startswith("torchfuse::") for event in events)
-    if not kernels:
+    if need_kernel and not kernels:
         raise CheckError("torchfuse ran no generated kernel")
     ops = {
         event.name().removeprefix("aten::")
