@@ -35,9 +35,9 @@ def time_calls(
     return Result(times, noisy, kernels, left_to_aten, flops, weight_bytes)
 
 
-def parser(description: str, dtypes: Sequence[str], seconds: float) -> argparse.ArgumentParser:
+def parser(description: str, seconds: float) -> argparse.ArgumentParser:
     made = argparse.ArgumentParser(description=description)
-    made.add_argument("--dtype", nargs="+", choices=measure.TOLERANCES, default=dtypes)
+    made.add_argument("--dtype", nargs="+", choices=measure.TOLERANCES, default=["float32"])
     made.add_argument("--seconds", type=float, default=seconds, help="of timing per case")
     made.add_argument("--aten", action="store_true", help="name the ops that are left to ATen")
     made.add_argument("--output", type=Path, metavar="STEM", help="write STEM.json")

@@ -26,7 +26,7 @@ def run_program(name: str, dtype: str, arguments: argparse.Namespace) -> compari
 
 
 def main() -> None:
-    parser = comparison.parser(__doc__, dtypes=["float32"], seconds=1.5)
+    parser = comparison.parser(__doc__, seconds=1.5)
     parser.add_argument("-k", nargs="+", default=[""], metavar="TEXT", help="names that hold TEXT")
     peers.add_argument(parser)
     arguments = parser.parse_args()

@@ -104,7 +104,7 @@ def case_name(text: str) -> str:
 
 
 def main() -> None:
-    parser = comparison.parser(__doc__, dtypes=["float32"], seconds=1.0)
+    parser = comparison.parser(__doc__, seconds=1.0)
     parser.add_argument("cases", nargs="*", type=case_name, help="in place of the usual ones")
     parser.add_argument("-k", nargs="+", default=[""], metavar="TEXT", help="names that hold TEXT")
     peers.add_argument(parser, ("eager", "onednn"))

@@ -1,4 +1,4 @@
-"""Random-weight transformers models: "tiny" for tests, "bench", wide, "deep"."""
+"""Random-weight transformers models: "tiny" for tests, "bench", "deep", and two real shapes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -160,6 +160,40 @@ def build(name: str, size: str = "tiny", device: str = "cpu", dropout: float = 0
     model.config.problem_type = "single_label_classification"
     model.loss_type = getattr(model, "loss_type", None) or "ForCausalLM"
     return Example(model.to(device).eval(), inputs, labels.to(device))
+
+
+def smol_lm(layers: int) -> nn.Module:
+    """SmolLM2-135M's shape, which has 30 layers."""
+    config = transformers.LlamaConfig(
+        hidden_size=576,
+        intermediate_size=1536,
+        num_attention_heads=9,
+        num_key_value_heads=3,
+        num_hidden_layers=layers,
+        vocab_size=49152,
+        tie_word_embeddings=True,
+    )
+    return _seeded(lambda: transformers.LlamaForCausalLM(config))
+
+
+def mini_lm(layers: int) -> nn.Module:
+    """The shape of all-MiniLM-L6-v2, a BERT encoder of 6 layers with no head."""
+    config = transformers.BertConfig(
+        hidden_size=384, intermediate_size=1536, num_attention_heads=12, num_hidden_layers=layers
+    )
+    return _seeded(lambda: transformers.BertModel(config, add_pooling_layer=False))
+
+
+def linear_weights(model: nn.Module) -> list[Tensor]:
+    return [module.weight for module in model.modules() if isinstance(module, nn.Linear)]
+
+
+def _seeded(make: Callable[[], nn.Module]) -> nn.Module:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        model = make()
+        _perturb(model)
+    return model.eval()
 
 
 @torch.no_grad()
