@@ -124,7 +124,7 @@ def test_verify_names_the_first_wrong_kernel_and_the_users_line(monkeypatch):
         return F.gelu(y + 1)  # the line
 
     with pytest.raises(VerificationError) as raised:
-        compiled(function, verify=True)(randn(20, 20))
+        compiled(function, verify=True, fuse_products=False)(randn(20, 20))
     for text in (
         "kernel add_gelu_",
         "aten.add.Tensor, aten.gelu",
@@ -235,6 +235,5 @@ def test_verify_allows_for_rounding_and_for_operands_that_give_only_a_shape(dyna
         tail = F.gelu(x.sigmoid() * -5 - 4, approximate="tanh")
         return y, torch.ones_like(y), angles.sin(), F.layer_norm(counts / 255, (300,)), tail
 
-    check(
-        function, torch.arange(300), randn(9, 9), verify=True, dynamic=dynamic, aten=None, scale=9
-    )
+    settings = {"verify": True, "dynamic": dynamic, "fuse_products": False}
+    check(function, torch.arange(300), randn(9, 9), aten=None, scale=9, **settings)

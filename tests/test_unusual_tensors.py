@@ -107,14 +107,18 @@ for name, function in RESULTS.items():
 
 
 @pytest.mark.parametrize("name", ["negated", "zeros"])
-def test_a_custom_op_may_give_a_lazy_result(name):
+@pytest.mark.parametrize("fuse_products", [False, True])
+def test_a_custom_op_may_give_a_lazy_result(name, fuse_products):
     op = getattr(torch.ops.torchfuse_tests, name)
-    check(lambda x: (op(x).sin() + x, (op(x) @ x).cos()), randn(9, 9), aten=None)
+    function = lambda x: (op(x).sin() + x, (op(x) @ x).cos())
+    check(function, randn(9, 9), aten=None, fuse_products=fuse_products)
 
 
-def test_aten_may_give_a_lazy_result():
+@pytest.mark.parametrize("fuse_products", [False, True])
+def test_aten_may_give_a_lazy_result(fuse_products):
     function = lambda x, z: (zeros(x) + x.sin(), z.conj().imag.sin(), (z.conj().imag @ x).cos())
-    check(function, randn(9, 9), randn(9, 9, dtype=torch.complex64) * 1j, aten=None)
+    inputs = randn(9, 9), randn(9, 9, dtype=torch.complex64) * 1j
+    check(function, *inputs, aten=None, fuse_products=fuse_products)
 
 
 def test_a_subclass_that_tracing_did_not_foresee_is_an_error():

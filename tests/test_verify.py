@@ -1,5 +1,7 @@
 """`verify=True` against kernels that are wrong on purpose, and right ones that round otherwise."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,8 +14,10 @@ from torchfuse.frontend.rules.table import RULES
 from torchfuse.ir.dtypes import NAMES
 
 ENTRIES = {
-    "compile": lambda function, inputs: compiled(function, verify=True),
-    "fuse": lambda function, inputs: torchfuse.fuse(function, inputs, verify=True),
+    "compile": lambda function, inputs, **options: compiled(function, verify=True, **options),
+    "fuse": lambda function, inputs, **options: torchfuse.fuse(
+        function, inputs, verify=True, **options
+    ),
 }
 through_each_entry = pytest.mark.parametrize("entry", ENTRIES.values(), ids=ENTRIES)
 
@@ -61,24 +65,30 @@ def test_ties_excuse_no_other_element(case, entry, monkeypatch):
 @through_each_entry
 def test_a_kernel_is_checked_when_an_operand_gives_only_its_shape(entry, monkeypatch):
     function = lambda x: ((y := x.sin() @ x), torch.ones_like(y))
-    is_caught(monkeypatch, entry, "sin", "cos", function, randn(9, 9))
+    is_caught(monkeypatch, partial(entry, fuse_products=False), "sin", "cos", function, randn(9, 9))
+
+
+@through_each_entry
+def test_a_wrong_prologue_of_a_product_is_caught(entry, monkeypatch):
+    function = lambda x, w: (x.sin() @ w).relu()
+    is_caught(monkeypatch, entry, "sin", "cos", function, randn(9, 300), randn(300, 20))
 
 
 def test_buffers_are_reused_as_without_verify_and_a_wrong_reuse_is_caught(monkeypatch):
     function = lambda x: (y := x @ x) + y.t()
-    bodies = [
-        torchfuse.explain(lambda x: (x @ x).relu(), verify=verify)(randn(9, 9)).kernels[0].body
-        for verify in (False, True)
-    ]
+    explain = partial(torchfuse.explain, lambda x: (x @ x).relu(), fuse_products=False)
+    bodies = [explain(verify=verify)(randn(9, 9)).kernels[0].body for verify in (False, True)]
     assert bodies[0] == bodies[1] and "inout0" in bodies[1]
     monkeypatch.setattr(pipeline, "donations", lambda plan: {"add": "mm"})
     with pytest.raises(VerificationError):
-        compiled(function, verify=True)(randn(200, 200))
+        compiled(function, verify=True, fuse_products=False)(randn(200, 200))
 
 
-@pytest.mark.parametrize("fuse_reductions", [False, True])
+@pytest.mark.parametrize(
+    ("fuse_reductions", "fuse_products"), [(False, False), (True, False), (True, True)]
+)
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=str)
-def test_right_kernels_pass_at_borders_and_after_reuse(dtype, fuse_reductions):
+def test_right_kernels_pass_at_borders_and_after_reuse(dtype, fuse_reductions, fuse_products):
     def function(x, w):
         rows = (x @ w).softmax(1)
         noise = rows.sum(1)
@@ -86,7 +96,8 @@ def test_right_kernels_pass_at_borders_and_after_reuse(dtype, fuse_reductions):
         return noise > 1, centred > 0, (x.sigmoid() * 1e4).long(), (rows * 1e4).floor(), centred
 
     inputs = randn(300, 200, dtype=dtype), randn(200, 200, dtype=dtype) / 9
-    run = compiled(function, verify=True, fuse_reductions=fuse_reductions)
+    options = {"verify": True, "fuse_products": fuse_products}
+    run = compiled(function, fuse_reductions=fuse_reductions, **options)
     run(*inputs)
     assert kernels_in(lambda: run(*inputs))
-    check(lambda x, w: F.gelu(x @ w), *inputs, verify=True, aten=None, scale=4)
+    check(lambda x, w: F.gelu(x @ w), *inputs, aten=None, scale=4, **options)

@@ -30,7 +30,7 @@ class Page(HTMLParser):
 
 
 def test_the_table_has_kernels_fallbacks_and_refusals_with_their_lines():
-    text = str(torchfuse.explain(block)(randn(50, 32), randn(32, 32)))
+    text = str(torchfuse.explain(block, fuse_products=False)(randn(50, 32), randn(32, 32)))
     assert "Kernels: 2, moving 32 kB where eager moves" in text
     assert "cumsum: there is no rule for it" in text
     assert "sin with add: another op must run between them" in text
@@ -63,7 +63,7 @@ def test_a_cpu_source_compiles_alone():
 
 
 def test_the_page_is_offline_and_draws_every_unit(tmp_path):
-    report = torchfuse.explain(block)(randn(50, 32, grad=True), randn(32, 32))
+    report = torchfuse.explain(block, fuse_products=False)(randn(50, 32, grad=True), randn(32, 32))
     report.save(tmp_path / "plan é.html")
     page = Page((tmp_path / "plan é.html").read_text("utf-8"))
     assert not [tag for tag in page.tags if {"src", "href"} & set(tag[1])]

@@ -41,7 +41,8 @@ MUTATIONS = {
 @on_each_target
 @pytest.mark.parametrize("function", MUTATIONS.values(), ids=MUTATIONS)
 def test_inputs_end_as_eager_leaves_them(function, target):
-    check(function, randn(40, 40), randn(40, 40), target=target, aten=["mm", "resolve_conj"])
+    inputs = randn(40, 40), randn(40, 40)
+    check(function, *inputs, target=target, aten=["mm", "resolve_conj"], fuse_products=False)
 
 
 @on_each_target
@@ -111,9 +112,9 @@ def test_a_dead_operand_gives_its_memory_and_a_live_one_does_not():
     x, w = randn(30, 30), randn(30, 30)
     dead, live = (lambda x, w: (x @ w).relu()), (lambda x, w: ((y := x @ w), y.relu()))
     for function, gives in ((dead, True), (live, False)):
-        [kernel] = torchfuse.explain(function)(x, w).kernels
+        [kernel] = torchfuse.explain(function, fuse_products=False)(x, w).kernels
         assert ("inout0" in kernel.body) == gives
-        check(function, x, w, aten=None)
+        check(function, x, w, aten=None, fuse_products=False)
 
 
 @pytest.mark.parametrize(
@@ -121,8 +122,10 @@ def test_a_dead_operand_gives_its_memory_and_a_live_one_does_not():
     [lambda y: y + y.t(), lambda y: y.flip(0) + 1, lambda y: y - y[0]],
     ids=["transposed", "flipped", "broadcast"],
 )
-def test_a_dying_operand_that_is_read_elsewhere_keeps_its_memory(read):
-    check(lambda x, w: read(x @ w), randn(100, 30), randn(30, 100), aten=None)
+@pytest.mark.parametrize("fuse_products", [False, True])
+def test_a_dying_operand_that_is_read_elsewhere_keeps_its_memory(read, fuse_products):
+    inputs = randn(100, 30), randn(30, 100)
+    check(lambda x, w: read(x @ w), *inputs, aten=None, fuse_products=fuse_products)
 
 
 def test_overlapping_inputs_that_are_no_views():

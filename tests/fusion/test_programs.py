@@ -1,6 +1,6 @@
 """What each of a table of programs fuses to, and that it gives eager's answer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import pytest
 import torch
@@ -23,6 +23,7 @@ class Case:
     bytes_moved: int
     aten: tuple = ()
     refusal: str = ""
+    options: dict = field(default_factory=dict)
 
     def inputs(self):
         return [shape() if callable(shape) else randn(*shape) for shape in self.shapes]
@@ -87,6 +88,7 @@ def update_in_place(x, y):
 
 M, V = [(R, C)], [(C,)]
 TREE = "reduce_tree_plus_trivial"
+LIBRARY = {"fuse_products": False}
 CASES = {
     "pointwise chain": one(lambda x: (x * 2 + 1).tanh(), M, "trivial", "loop", 2 * X),
     "diamond": one(lambda x: (y := x.exp()) * y.sin() + y, M, "trivial", "loop", 2 * X),
@@ -177,7 +179,7 @@ CASES = {
         8 * (3 + 20 + 24 + 7),
     ),
     "cycle through a matmul": Case(
-        through_matmul, [*M, (C, C)], [("trivial", "loop")] * 2, 5 * X, ("mm",), "cycle"
+        through_matmul, [*M, (C, C)], [("trivial", "loop")] * 2, 5 * X, ("mm",), "cycle", LIBRARY
     ),
     "recomputed across a matmul": Case(
         shared_by_both_sides_of_a_matmul,
@@ -185,6 +187,7 @@ CASES = {
         [("anchor", "loop"), ("trivial", "loop")],
         5 * X,
         ("mm",),
+        options=LIBRARY,
     ),
     "broadcast along the other axis": Case(
         lambda x: x - x.sum(1),
@@ -207,7 +210,7 @@ each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 @each_case
 @pytest.mark.parametrize("target", ["cpu", "cuda:sm_90"])
 def test_plan(case, target):
-    report = torchfuse.explain(case.function, target=target)(*case.inputs())
+    report = torchfuse.explain(case.function, target=target, **case.options)(*case.inputs())
     assert [(kernel.pattern, kernel.kind) for kernel in report.kernels] == case.kernels
     assert sum(kernel.bytes_moved for kernel in report.kernels) == case.bytes_moved
     assert [each.op.split(".")[1] for each in report.fallbacks] == list(case.aten)
@@ -218,4 +221,5 @@ def test_plan(case, target):
 @on_each_target
 def test_answer(case, target):
     aten = [*case.aten, "resolve_conj"]
-    check(case.function, *case.inputs(), target=target, kernels=len(case.kernels), aten=aten)
+    kernels = len(case.kernels)
+    check(case.function, *case.inputs(), target=target, kernels=kernels, aten=aten, **case.options)

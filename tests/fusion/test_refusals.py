@@ -63,10 +63,8 @@ CASES = {
 @pytest.mark.parametrize("code", CASES)
 def test_the_report_gives_the_reason_and_the_answer_is_right(code):
     function, shapes = CASES[code]
-    inputs, options = (
-        [randn(*s) for s in shapes],
-        {"fuse_reductions": code != "reductions_not_fused"},
-    )
+    inputs = [randn(*s) for s in shapes]
+    options = {"fuse_reductions": code != "reductions_not_fused", "fuse_products": False}
     report = torchfuse.explain(function, **options)(*inputs)
     assert code in [each.code for each in report.refusals]
     check(function, *inputs, kernels=len(report.kernels), aten=None, scale=10, **options)

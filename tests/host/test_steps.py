@@ -21,12 +21,13 @@ WEIGHT = torch.randn(8)
 
 
 def steps_of(function, inputs=1, mode="fake", backward=False, donate=True, **options):
+    """Products are left to ATen, so `@` stands for any call of it."""
     module = make_fx(function, tracing_mode=mode, _allow_non_fake_inputs=True)(
         *(torch.empty(8, 8) for _ in range(inputs))
     )
     if backward:
         module.graph.find_nodes(op="placeholder")[-1].name = "tangents_1"
-    return translate(module, Options(**options), donate).host.steps
+    return translate(module, Options(fuse_products=False, **options), donate).host.steps
 
 
 def outline(program):

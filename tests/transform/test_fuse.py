@@ -50,7 +50,7 @@ def test_each_partition_is_one_node_and_the_module_is_unchanged(case):
     model, fused, inputs = case
     assert isinstance(fused, fx.GraphModule)
     fused.graph.lint()
-    assert len(partitions(fused)) == 2
+    assert len(partitions(fused)) == 3  # The norm, the product with its epilogue, and the softmax.
     assert "fused_0" in fused.print_readable(print_output=False)
     assert not any(name.startswith("fused") for name, _ in model.named_modules())
     assert list(fused.state_dict()) == list(model.state_dict())
@@ -169,7 +169,7 @@ def test_builtins_shape_only_operands_and_closed_over_parameters():
     x, weight = randn(4, 4), randn(4, grad=True)
     assert_same(torchfuse.fuse(torch.sigmoid, (x,))(x), x.sigmoid())
     function = lambda x: ((y := x.sin() @ x), torch.ones_like(y))
-    fused = torchfuse.fuse(function, (x,))
+    fused = torchfuse.fuse(function, (x,), fuse_products=False)
     assert_same(fused(x), function(x))
     assert_same(partitions(fused)[0].subgraph(x), partitions(fused)[0](x))
     torchfuse.fuse(lambda x: (x * weight).relu(), (x,))(x).sum().backward()
