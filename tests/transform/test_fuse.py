@@ -60,7 +60,7 @@ def test_each_partition_is_one_node_and_the_module_is_unchanged(case):
     )
     with torch.no_grad():
         assert_same(fused(*inputs), model(*inputs))
-        assert kernels_and_fallbacks(lambda: fused(*inputs))[0] == 2
+        assert kernels_and_fallbacks(lambda: fused(*inputs))[0] == 3
 
 
 def test_gradients_flow(case):
@@ -83,7 +83,7 @@ def test_a_copy_has_its_own_parameters(case):
             parameter.zero_()
         for each in copies:
             assert torch.equal(each(*inputs), want)
-            assert len(partitions(each)) == 2
+            assert len(partitions(each)) == 3
         assert not torch.equal(fused(*inputs), want)
 
 
