@@ -26,7 +26,7 @@ from torchfuse.ir.index import (
 )
 from torchfuse.ir.scalar import Apply, Checked, Const, IndexValue, Load, NonNegative, Scalar
 from torchfuse.ir.term import Term, walk
-from torchfuse.kernel.memory import Buffer
+from torchfuse.kernel.memory import Buffer, Pairs
 from torchfuse.schedule.statements import Below, Pack, Variable
 
 
@@ -61,6 +61,8 @@ class Expressions:
         self._numbers = count()
 
     def name_of(self, argument: Buffer | Symbol) -> str:
+        if isinstance(argument, Pairs):
+            return f"(const i32*){self.name_of(argument.whole)}"
         if isinstance(argument, Buffer) and argument.is_tile:
             self.tiles[argument] = None
             return argument.name

@@ -72,6 +72,8 @@ def _combine_products(a: State, b: State) -> State:
     match b:
         case [Apply("mul", (x, y), dtype)] if dtype.is_floating_point:
             return (apply("multiply_add", x, y, a[0]),)
+        case [Apply("pair_products", words, dtype)]:
+            return (Apply("add_pair_products", (*words, a[0]), dtype),)
     return (apply("add", a[0], b[0]),)
 
 

@@ -52,6 +52,18 @@ class Buffer(Term):
         return self.name
 
 
+class Pairs(Buffer):
+    """A bfloat16 buffer, read as 32-bit words that hold two neighbours each."""
+
+    @classmethod
+    def of(cls, whole: Buffer) -> Pairs:
+        return cls(whole.name, whole.role, torch.int32, whole.extent)
+
+    @property
+    def whole(self) -> Buffer:
+        return Buffer(self.name, self.role, torch.bfloat16, self.extent)
+
+
 @dataclass(eq=False, repr=False)
 class Store(Term):
     buffer: Buffer

@@ -67,6 +67,21 @@ TF_INLINE Vec<T, N> multiply_add(Vec<T, N> a, Vec<T, N> b, Vec<T, N> c) {
 template <class T> TF_INLINE T multiply_add(T a, T b, T c) {
   return multiply_add(splat<4>(a), splat<4>(b), splat<4>(c))[0];
 }
+// A word holds two bfloat16, the earlier in its low half.
+template <int N> TF_INLINE Vec<i32, N> pair(Vec<f32, N> low, Vec<f32, N> high) {
+  return {Raw<i32, N>(Raw<u32, N>(low.raw) >> 16 | Raw<u32, N>(high.raw))};
+}
+TF_INLINE i32 pair(f32 low, f32 high) { return part<u32>(low) >> 16 | part<u32>(high); }
+template <int N>
+TF_INLINE Vec<f32, N> add_pair_products(Vec<i32, N> a, Vec<i32, N> b, Vec<f32, N> sum) {
+  using F = Raw<f32, N>;
+  F total = sum.raw;
+  if constexpr (TF_AVX_BYTES == 64 && N == 16)
+    TF_AVX("vdpbf16ps %2, %1, %0" : "+v"(total) : "v"(a.raw), TF_SOURCE(b.raw));
+  else
+    total = mad(F(a.raw << 16), F(b.raw << 16), mad(F(a.raw & ~0xffff), F(b.raw & ~0xffff), total));
+  return {total};
+}
 TF_BINARY(add_square) { return {mad(b.raw, b.raw, a.raw)}; }
 TF_BINARY(copysign) { return {flip_sign(abs(a).raw, b.raw)}; }
 template <class T, int N> TF_INLINE Mask<N> signbit(Vec<T, N> a) {

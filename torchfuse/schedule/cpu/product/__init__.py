@@ -6,15 +6,14 @@ from torchfuse.ir.form import Product
 from torchfuse.ir.index import Axis
 from torchfuse.kernel.products import elements_of, following, main_load
 from torchfuse.kernel.section import Section
-from torchfuse.schedule.cpu.product import dots, tiles, tiny
+from torchfuse.schedule.cpu.product import dots, pairs, tiles, tiny
 from torchfuse.schedule.cpu.product.blocks import estimate, lanes_of
 from torchfuse.schedule.cpu.product.copies import lies_along
 from torchfuse.schedule.cpu.task import Machine, Pieces
 
-#: Up to this many rows, an operand that lies along its own side is streamed through the tiles.
-_STREAMED_ROWS = 12
-#: Rows that would fill up to this many vectors are better off with vectors along the depth.
-_DOTTED_VECTORS = 1.5
+#: Rows that would fill no more vectors than this are not worth packing. The large operand then
+#: gives the vectors, which run along its own side or along the depth, as it lies.
+_STREAMED_VECTORS, _DOTTED_VECTORS = 1.5, 0.75
 
 
 def schedule(section: Section, form: Product, machine: Machine) -> Pieces:
@@ -22,10 +21,12 @@ def schedule(section: Section, form: Product, machine: Machine) -> Pieces:
         return [nest]
     small, large = sorted((form.rows, form.columns), key=lambda side: estimate(side, machine))
     section = following(section, large)
+    if machine.target.has_bfloat16_dot:
+        section = pairs.in_pairs(section, large, machine.sizes) or section
     lanes, few = lanes_of(section, machine), estimate(small, machine)
     data, depth = main_load(elements_of(section), large), section.form.reduced
     if lies_along(data, large[-1]) and estimate(large, machine) >= lanes:
-        if few <= _STREAMED_ROWS:
+        if few <= _STREAMED_VECTORS * lanes:
             return tiles.schedule(section, machine, small, large, streams=True)
     elif not small or (
         few <= _DOTTED_VECTORS * lanes

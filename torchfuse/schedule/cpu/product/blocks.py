@@ -24,8 +24,8 @@ from torchfuse.schedule.statements import Body, For, Function, Let, Write
 
 #: With fewer blocks of results than this, a long depth is shared between threads too.
 _ENOUGH_TASKS = 8
-#: Multiplications that make a part of the depth worth its own task.
-_PART_POINTS = 1 << 17
+#: The multiplications, and the depth, that make a part worth a task and sums of its own.
+_PART_POINTS, _PART_DEPTH = 1 << 16, 128
 _MOST_PARTS = 32
 
 
@@ -57,12 +57,14 @@ class Side:
         return self.size % unit == 0 and exact_quotient(self.whole, unit) is not None
 
     def tiles(self, length: int, name: str) -> tuple[Axis, list[Index]]:
-        """An axis across tiles, and the positions in one. A ragged tile repeats its last."""
+        """An axis across tiles, and the positions in one."""
         tile = Axis(name, -(-self.size // length))
-        positions = [tile * length + k for k in range(length)]
-        if not self.is_multiple_of(length):
-            positions[1:] = [clamp(each, self.count - 1) for each in positions[1:]]
-        return tile, positions
+        others = (self.held(tile * length + k, length) for k in range(1, length))
+        return tile, [tile * length, *others]
+
+    def held(self, position: Index, length: int) -> Index:
+        """A position in a tile of that length. A ragged tile repeats the block's last."""
+        return position if self.is_multiple_of(length) else clamp(position, self.count - 1)
 
 
 def estimate(axes: Iterable[Axis], machine: Machine) -> int:
@@ -276,7 +278,8 @@ def _parts(section: Section, machine: Machine, slow: Cut, fast: Cut, depth: Cut)
     if tasks >= _ENOUGH_TASKS:
         return 1
     worth = estimate(section.axes, machine) // (tasks * _PART_POINTS)
-    most = min(blocks[2], worth, _MOST_PARTS // tasks)
+    deep_enough = estimate(depth.axes, machine) // _PART_DEPTH
+    most = min(blocks[2], worth, deep_enough, _MOST_PARTS // tasks)
     return 1 << max(most, 1).bit_length() - 1
 
 

@@ -11,7 +11,7 @@ from torchfuse.ir.term import Rewriter, axes_of, find
 from torchfuse.kernel.memory import Role, Store, Transpose
 from torchfuse.schedule.cpu.product.blocks import Blocks, Side
 from torchfuse.schedule.cpu.task import Nest, Pieces, as_tasks
-from torchfuse.schedule.statements import Body, For, Function, Write
+from torchfuse.schedule.statements import Below, Body, For, Function, If, Write
 
 
 def lies_along(load: Load | None, along: Axis) -> bool:
@@ -21,16 +21,17 @@ def lies_along(load: Load | None, along: Axis) -> bool:
 def in_panels(blocks: Blocks, side: Side, panel: Axis, within: Axis) -> Pieces:
     """Packs a whole side, so that a panel's positions are neighbours at each step of the depth."""
     width, depth = fixed(within.extent), blocks.depth
-    is_whole = side.is_multiple_of(width) and side.count == side.size
-    count = width if is_whole else clamp(side.count - panel * width, width)
-    placed = Rewriter({side.position: panel * width + within})
+    placed = Rewriter({side.position: side.held(panel * width + within, width)})
     is_across = lies_along(blocks.data(side), side.position)
 
     def pack(operands: Sequence[Scalar], places: Sequence[Load]) -> Body:
+        return [If((Below(panel * width, side.count),), one_panel(operands, places))]
+
+    def one_panel(operands: Sequence[Scalar], places: Sequence[Load]) -> Body:
         if is_across:
             pairs = zip(places, operands, strict=True)
             write = [Write(tuple(Store(to.buffer, to.offset, placed(x)) for to, x in pairs))]
-            return blocks.loops(depth, blocks.vectors(within, count).loop(lambda *_: write))
+            return blocks.loops(depth, blocks.vectors(within).loop(lambda *_: write))
         # Computed along the depth, as the data lies, and then transposed.
         pitch = fixed(ceil_div(depth[-1].extent, blocks.lanes) * blocks.lanes)
         rows = [
@@ -40,10 +41,10 @@ def in_panels(blocks: Blocks, side: Side, panel: Axis, within: Axis) -> Pieces:
         corner, length = Rewriter({within: 0, depth[-1]: 0}), blocks.trips(depth[-1])
         shape = width, pitch, pitch
         turns = [
-            Transpose(to.buffer, row.buffer, True, shape, corner(to.offset), width, count, length)
+            Transpose(to.buffer, row.buffer, True, shape, corner(to.offset), width, width, length)
             for to, row in zip(places, rows, strict=True)
         ]
-        computed = For(within, blocks.write_all(depth[-1:], rows), stop=count)
+        computed = For(within, blocks.write_all(depth[-1:], rows))
         return blocks.loops(depth[:-1], [computed, *turns])
 
     cell = (panel * blocks.depth_room + flatten(depth)) * width + within
@@ -101,12 +102,34 @@ def _shared(
     return pieces
 
 
-def for_one_task(
-    blocks: Blocks, operands: Sequence[Scalar], axes: Sequence[Axis], moved: Rewriter
-) -> Body:
-    """Computes `operands` into arrays over `axes`, after `moved` has put them in those axes."""
+def along_tile(blocks: Blocks, operands: Sequence[Scalar], tile: Axis, row: Axis) -> Body:
+    """Computes one tile's rows of `operands`, in vectors along the depth, just before their use."""
+    axes, side = [row, *blocks.depth], blocks.slow
     pitch = ceil_div(axes[-1].extent, blocks.lanes) * blocks.lanes
     cell, size = flatten(axes[:-1]) * pitch + axes[-1], fixed(volume(axes[:-1]) * pitch)
-    stores = [Store(blocks.array("operand", x, size), cell, moved(x)) for x in operands]
+    placed = Rewriter({side.position: side.held(tile * row.extent + row, fixed(row.extent))})
+    stores = _in_arrays(blocks, operands, placed, cell, size)
+    return blocks.write_all(axes, stores) if stores else []
+
+
+def across_tiles(blocks: Blocks, operands: Sequence[Scalar], tile: Axis, row: Axis) -> Body:
+    """Copies a block whose rows lie across the depth, so that each tile is one run of memory.
+
+    A vector may be longer than a tile's rows. The next step overwrites what it stores past them.
+    """
+    side, height = blocks.slow, fixed(row.extent)
+    pitch = fixed(volume(blocks.depth)) * height + blocks.lanes
+    cell, size = tile * pitch + flatten([*blocks.depth, row]), fixed(tile.extent) * pitch
+    placed = Rewriter({side.position: tile * height + row})
+    write = [Write(tuple(_in_arrays(blocks, operands, placed, cell, size)))]
+    rows = height if side.is_multiple_of(height) else clamp(side.count - tile * height, height)
+    copy = blocks.vectors(row, rows).loop(lambda *_: write)
+    return blocks.loops(blocks.depth, [For(tile, copy, stop=ceil_div(side.count, height))])
+
+
+def _in_arrays(
+    blocks: Blocks, operands: Sequence[Scalar], placed: Rewriter, cell: Index, size: int
+) -> list[Store]:
+    stores = [Store(blocks.array("operand", x, size), cell, placed(x)) for x in operands]
     blocks.read_from({x: store.read_back() for x, store in zip(operands, stores, strict=True)})
-    return blocks.write_all(axes, stores)
+    return stores

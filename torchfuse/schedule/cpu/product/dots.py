@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from torchfuse.ir.index import Axis, Index, ceil_div, fixed, stride_along
+from torchfuse.ir.index import Axis, ceil_div, fixed
 from torchfuse.ir.scalar import Load
-from torchfuse.ir.term import Rewriter
 from torchfuse.kernel.section import Section
-from torchfuse.schedule.cpu.product import copies
+from torchfuse.schedule.cpu.product import copies, prefetching
 from torchfuse.schedule.cpu.product.blocks import Blocks, Cut, lanes_of
 from torchfuse.schedule.cpu.product.registers import Registers, tile_shape
 from torchfuse.schedule.cpu.task import Machine, Pieces
@@ -32,9 +31,9 @@ def schedule(
     (tile, rows), (group, columns) = slow.tiles(height, "tile"), fast.tiles(width, "group")
     points = [{slow.position: row, fast.position: column} for row in rows for column in columns]
     registers = Registers(blocks, points)
-    sweep = blocks.vectors(along).loop(
-        lambda _, count: registers.step(count), ahead=_next_tile(blocks, rows[0], height)
-    )
+    data = blocks.data(slow)
+    ahead = prefetching.next_tile(blocks, data, rows[0], height, blocks.lanes) if data else []
+    sweep = blocks.vectors(along).loop(lambda _, count: registers.step(count), ahead=ahead)
     # The repeats in a ragged tile have cells of their own, or they would be added twice.
     sizes = fixed(tile.extent * height), fixed(group.extent * width)
     strides = (1, sizes[0]) if blocks.stored is slow else (sizes[1], 1)
@@ -50,11 +49,3 @@ def schedule(
     each_group = For(group, one_tile, stop=ceil_div(fast.count, width))
     body = [For(tile, [each_group], stop=ceil_div(slow.count, height))]
     return [*before, *blocks.pieces(body, totals, blocks.stored, max(strides))]
-
-
-def _next_tile(blocks: Blocks, first: Index, height: int) -> list[Load]:
-    position, data = blocks.slow.position, blocks.data(blocks.slow)
-    if not (data and (step := stride_along(data.offset, position))):
-        return []
-    start = Rewriter({position: first})(data.offset)
-    return [Load(data.buffer, start + (height + k) * step, data.dtype) for k in range(height)]

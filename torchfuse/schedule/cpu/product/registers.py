@@ -23,6 +23,8 @@ _IN_FLIGHT = 8
 _MOST_INSTRUCTIONS = 160
 #: Each row of a tile needs a pointer, unless its stride is fixed.
 _MOST_ROWS = 8
+#: Vectors side by side. More would only read further ahead in each row of a streamed operand.
+_MOST_VECTORS = 4
 
 
 class Registers:
@@ -90,17 +92,17 @@ def tile_shape(
             math = height * (width * max(joint, 1) + prologue)
             loads = height * len(passing) + width * len(held)
             # Packed vectors come from the second-level cache, at a third of the pace.
-            math = max(math, 3 * width * len(held) * outer_product)
-            return max(math, loads, _IN_FLIGHT) + loads / 8
+            packed = 3 * width * len(held) * outer_product
+            return max(math, loads, packed, _IN_FLIGHT) + (loads + packed) / 8
 
         whole, rest = divmod(columns, width)
-        across = whole * one(width) + (rest * one(1) if outer_product else bool(rest) * one(width))
+        across = whole * one(width) + bool(rest) * one(rest if outer_product else width)
         return -(-rows // height) * across, height * width
 
     shapes = [
         (height, width)
         for height, width in product(range(1, _MOST_ROWS + 1), range(1, _MOST_ROWS + 1))
-        if height <= rows and width <= columns
+        if height <= rows and width <= min(columns, _MOST_VECTORS if outer_product else columns)
         if height * width * len(folds) + min(height - 1, 1) * width * len(held) + spare
         <= machine.target.vector_registers
         if height * (width * joint + prologue) <= _MOST_INSTRUCTIONS

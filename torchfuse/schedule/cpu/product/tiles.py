@@ -3,30 +3,57 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-from torchfuse.ir.index import Axis, Index, ceil_div, clamp, fixed, stride_along
+from torchfuse.ir.index import Axis, Index, at_most, ceil_div, clamp, fixed, stride_along
+from torchfuse.ir.layout import flatten, volume
 from torchfuse.ir.scalar import Load, Reduction
 from torchfuse.ir.term import Rewriter
 from torchfuse.kernel.memory import Buffer
+from torchfuse.kernel.products import elements_of, main_load, summands_of
 from torchfuse.kernel.section import Section
-from torchfuse.schedule.cpu.product import copies
+from torchfuse.schedule.cpu.product import copies, prefetching
 from torchfuse.schedule.cpu.product.blocks import Blocks, Cut, estimate, lanes_of
 from torchfuse.schedule.cpu.product.registers import Registers, tile_shape
 from torchfuse.schedule.cpu.task import Machine, Pieces
-from torchfuse.schedule.cpu.vectors import CACHE_LINE
-from torchfuse.schedule.statements import Body, For, Let, Prefetch, Statement, Vector, Write
+from torchfuse.schedule.statements import (
+    Below,
+    Body,
+    For,
+    If,
+    Let,
+    Prefetch,
+    Statement,
+    Vector,
+    Write,
+)
 
-#: The depth of a block. Its sums are added to the totals, so a longer one has less to do.
-_DEPTH = 768
-#: Rows of a streamed operand that are read side by side.
-_STREAMS = 16
-#: The most positions of a block, on the side of single elements and on that of vectors.
-_SINGLES, _VECTORS, _STREAMED_VECTORS = 96, 384, 768
-_TASKS = 16
-#: Of the cache, for the packed block. The other side passes through the rest.
+
+class _Most(NamedTuple):
+    """The positions of a block, and how many blocks there should be at least."""
+
+    singles: int
+    vectors: int
+    depth: int
+    tasks: int
+
+
+#: Where the single elements lie along the depth, as a linear layer's weights do.
+_ALONG = _Most(96, 384, 768, tasks=16)
+#: Where they lie across it, memory is read a short piece of each row at a time, so blocks are
+#: shallow. Against few vectors they are not even copied, and a block is wide and shallower still.
+_ACROSS = _Most(48, 384, 192, tasks=16)
+_ACROSS_FEW = _Most(384, 48, 32, tasks=4)
+#: The hardware prefetches about eight rows of a streamed operand side by side.
+_STREAMED = _Most(24, 1536, 8, tasks=1)
+#: Of the cache, for a packed block. The other side passes through the rest.
 _CACHE_SHARE = 0.5
+#: Steps along the depth between two rounds of prefetches.
+_STEPS = 16
 #: An operand whose rows are this close is as good as packed.
 _NEAR_BYTES = 512
+#: Against so few positions on the other side, packing costs more than a ragged edge does.
+_BRIEF = 32
 
 
 def schedule(
@@ -39,22 +66,27 @@ def schedule(
     """With `streams`, the side of vectors is large and used once, so it is read where it lies."""
     lanes, depth = lanes_of(section, machine), section.form.reduced
     height, width = tile_shape(section, machine, singles, vectors, outer_product=True)
-    panel, size = width * lanes, machine.target.vector_bytes // lanes
-    length = _STREAMS if streams else _DEPTH
+    panel, count = width * lanes, estimate(vectors, machine)
+    most = _STREAMED if streams else _ALONG
+    if not streams and copies.lies_along(main_load(elements_of(section), singles), singles[-1]):
+        most = _ACROSS_FEW if count <= _ACROSS_FEW.vectors else _ACROSS
+    summands = max(len(summands_of(fold)) for fold in section.reductions)
+    length = max(most.depth // summands, _STREAMED.depth)
+    step_bytes = summands * machine.target.vector_bytes // lanes
     room = int(machine.target.cache_bytes * _CACHE_SHARE)
-    fitting = room // (min(length, estimate(depth, machine)) * size)
-    across = _STREAMED_VECTORS if streams else max(panel, min(_VECTORS, fitting))
-    others = estimate(section.form.parallel, machine) // min(across, estimate(vectors, machine))
-    down = max(4 * height, min(_SINGLES, others // _TASKS))
-    cuts = Cut(singles, down, height), Cut(vectors, across, panel), Cut(depth, length, lanes)
-    return _Tiles(Blocks(section, machine, *cuts), height, width, streams).pieces()
+    fitting = room // (min(length, estimate(depth, machine)) * step_bytes)
+    across = max(panel, min(most.vectors, fitting))
+    rows = estimate(section.form.parallel, machine) // min(across, count)
+    down = max(_STREAMED.singles, min(most.singles, rows // most.tasks))
+    cuts = Cut(singles, down, height), Cut(vectors, across, panel), Cut(depth, length, _STEPS)
+    return _Tiles(Blocks(section, machine, *cuts), height, width, most).pieces()
 
 
 class _Tiles:
-    def __init__(self, blocks: Blocks, height: int, width: int, streams: bool) -> None:
+    def __init__(self, blocks: Blocks, height: int, width: int, most: _Most) -> None:
         self.blocks = blocks
         self.width = width
-        self.streams = streams
+        self.most = most
         self.tile, self.positions = blocks.slow.tiles(height, "tile")
         self.row = Axis("row", height)
         self.within = Axis("within", width * blocks.lanes)
@@ -63,7 +95,8 @@ class _Tiles:
         self.totals: Mapping[Reduction, Buffer] = blocks.totals(
             fixed(self.tile.extent * height * self.pitch)
         )
-        self.ahead = self._ahead()
+        self.is_packed = not (most is _STREAMED or self._is_as_good_as_packed())
+        self.ahead: list[Load] = []
 
     def pieces(self) -> Pieces:
         blocks, slow = self.blocks, self.blocks.slow
@@ -72,20 +105,20 @@ class _Tiles:
         before: Pieces = []
         each_block: Body = []
         each_tile: Body = []
-        if not (self.streams or self._is_as_good_as_packed()):
+        if self.is_packed:
             before = copies.in_panels(blocks, blocks.fast, self.panel, self.within)
-        if self.streams:
+        if self.most is _STREAMED:
             before = copies.in_rows(blocks, slow, computed)
-        elif copies.lies_along(data, slow.position) and (computed or not self._is_near(data)):
-            axes = [*blocks.depth, slow.position]
-            each_block = copies.for_one_task(blocks, operands, axes, Rewriter({}))
-        elif computed:
-            position = self.tile * self.row.extent + self.row
-            if not slow.is_multiple_of(fixed(self.row.extent)):
-                position = clamp(position, slow.count - 1)
-            axes = [self.row, *blocks.depth]
-            moved = Rewriter({slow.position: position})
-            each_tile = copies.for_one_task(blocks, computed, axes, moved)
+        elif data and copies.lies_along(data, slow.position):
+            if computed or not (self.most is _ACROSS_FEW or self._is_near(data)):
+                each_block = copies.across_tiles(blocks, operands, self.tile, self.row)
+            turn, turns = flatten([self.tile, self.panel]), fixed(volume([self.tile, self.panel]))
+            self.ahead = prefetching.next_block(blocks, data, turn, turns, _STEPS)
+        elif data:
+            each_tile = copies.along_tile(blocks, computed, self.tile, self.row)
+            if copies.lies_along(data, blocks.depth[-1]):
+                tile = self.positions[0], len(self.positions)
+                self.ahead = prefetching.next_tile(blocks, data, *tile, _STEPS)
         tiles = ceil_div(slow.count, self.row.extent)
         body = [*each_block, For(self.tile, [*each_tile, *self._each_panel()], stop=tiles)]
         return [*before, *blocks.pieces(body, self.totals, blocks.fast, self.pitch)]
@@ -95,38 +128,32 @@ class _Tiles:
         return bool(load and isinstance(step, int) and step * load.dtype.itemsize <= _NEAR_BYTES)
 
     def _is_as_good_as_packed(self) -> bool:
-        fast = self.blocks.fast
-        return all(
+        fast, slow = self.blocks.fast, self.blocks.slow
+        is_brief = at_most(slow.whole, _BRIEF)
+        return (is_brief or fast.is_multiple_of(self.blocks.lanes)) and all(
             isinstance(each, Load)
             and copies.lies_along(each, fast.position)
             and self._is_near(each)
             for each in self.blocks.operands(fast)
         )
 
-    def _ahead(self) -> list[Load]:
-        """The next tile's rows, which come from memory while this one is computed."""
-        blocks, position = self.blocks, self.blocks.slow.position
-        data = blocks.data(blocks.slow)
-        if self.streams or not data or not copies.lies_along(data, blocks.depth[-1]):
-            return []
-        if not (step := stride_along(data.offset, position)):
-            return []
-        start = Rewriter({position: self.positions[0]})(data.offset)
-        height = len(self.positions)
-        return [Load(data.buffer, start + (height + k) * step, data.dtype) for k in range(height)]
-
     def _each_panel(self) -> Body:
-        """Whole panels, and then what is left of the block, a vector at a time."""
+        """Whole panels, and then what is left of the block."""
         fast, lanes, length = self.blocks.fast, self.blocks.lanes, fixed(self.within.extent)
         whole, body = fast.count // length, []
         if whole != 0:
             body.append(For(self.panel, self._tile(0, self.width, None), stop=whole))
-        if not fast.is_multiple_of(length):
-            at, rest = Axis("at", length), fast.count % length
-            count = None if fast.is_multiple_of(lanes) else rest - at
-            last = For(at, self._tile(at, 1, count), stop=rest, step=lanes)
-            return [*body, Let(self.panel, whole, [last])]
-        return body
+        if fast.is_multiple_of(length):
+            return body
+        rest, last = fast.count % length, fast.whole % length
+        is_padded = self.is_packed or fast.is_multiple_of(lanes)
+        if is_padded and isinstance(last, int) and fast.size % length in (0, last):
+            tail: Body = [If((Below(0, rest),), self._tile(0, -(-last // lanes), None))]
+        else:
+            at = Axis("at", length)
+            vector = self._tile(at, 1, None if is_padded else rest - at)
+            tail = [For(at, vector, stop=rest, step=lanes)]
+        return [*body, Let(self.panel, whole, tail)]
 
     def _tile(self, start: Index, width: int, count: Index | None) -> Body:
         blocks, length = self.blocks, self.within.extent
@@ -160,7 +187,7 @@ class _Tiles:
         blocks, along = self.blocks, self.blocks.depth[-1]
         if not self.ahead:
             return blocks.loops(blocks.depth, step)
-        run, trips = CACHE_LINE // self.ahead[0].dtype.itemsize, blocks.trips(along)
+        run, trips = _STEPS, blocks.trips(along)
         line = Axis("line", along.extent)
         hints = [Prefetch(Rewriter({along: line})(each)) for each in self.ahead]
         stop = line + (run if trips % run == 0 else clamp(trips - line, run))
