@@ -24,7 +24,7 @@ FLAGS = (
     "-std=c++17", "-O2", "-ffp-contract=off", "-fwrapv", "-fno-math-errno", "-fno-trapping-math",
     "-fno-strict-aliasing", "-shared", "-fPIC",
 )  # fmt: skip
-HEADERS = ("scalar.h", "cpu/vector.h", "cpu/memory.h", "cpu/math.h")
+HEADERS = ("scalar.h", "float8.h", "cpu/vector.h", "cpu/memory.h", "cpu/math.h")
 CHUNK = 1 << 16
 
 #: The float32 functions that are our own code. The others are libm's, or exact.

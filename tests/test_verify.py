@@ -11,7 +11,7 @@ import torchfuse
 from torchfuse import pipeline
 from torchfuse.errors import VerificationError
 from torchfuse.frontend.rules.table import RULES
-from torchfuse.ir.dtypes import NAMES
+from torchfuse.ir.dtypes import FLOAT8, NAMES
 
 ENTRIES = {
     "compile": lambda function, inputs, **options: compiled(function, verify=True, **options),
@@ -39,7 +39,7 @@ def is_caught(monkeypatch, entry, rule, wrong_rule, function, *inputs):
 
 
 @through_each_entry
-@pytest.mark.parametrize("dtype", NAMES, ids=str)
+@pytest.mark.parametrize("dtype", [each for each in NAMES if each not in FLOAT8], ids=str)
 def test_a_wrong_kernel_of_each_dtype(dtype, entry, monkeypatch):
     is_caught(monkeypatch, entry, "maximum", "minimum", torch.maximum, tied(dtype), tied(dtype))
 

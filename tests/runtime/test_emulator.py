@@ -10,7 +10,7 @@ from harness import assert_same, compiled, kernels_in
 from torchfuse.runtime.cache import KernelCache
 from torchfuse.runtime.emulator import EmulatorError, load, reversed_threads
 
-HEADERS = ["gpu/dialect.h", "scalar.h", "gpu/math.h", "gpu/memory.h", "gpu/reduce.h"]
+HEADERS = ["gpu/dialect.h", "scalar.h", "float8.h", "gpu/math.h", "gpu/memory.h", "gpu/reduce.h"]
 BLOCK = 128
 ORDERS = [nullcontext, reversed_threads]
 

@@ -96,6 +96,8 @@ ANSWERS = {
         ("cvt.rm.f16.f32", "hr", [f32(-1e6)], 0xFC00),
         ("cvt.rn.f16.f64", "hd", [f64(1 + 2.0**-11 + 2.0**-40)], 0x3C01),
         ("cvt.rn.bf16x2.f32", "rrr", [ONE, f32(-2)], 0x3F80C000),
+        ("cvt.rn.f16x2.e4m3x2", "rh", [0x7E81], 0x5F009800),
+        ("cvt.rn.f16x2.e4m3x2", "rh", [0x80FF], 0x80007FFF),
     ],
     "NaN and subnormals": [
         ("add.f32", "rrr", [f32(-NAN), ONE], GPU_NAN),

@@ -179,6 +179,7 @@ _CONVERSIONS: list[_Row] = [
         "u32 f32 f32",
         "u32(narrow_{half}({a}, whole_{round})) << 16 | narrow_{half}({b}, whole_{round})",
     ),
+    (r"cvt \.rn \.f16x2 \.e4m3x2", "u32 u16", "half_of_e4m3({a} >> 8) << 16 | half_of_e4m3({a})"),
 ]
 
 _ROWS = [*_MOVES, *_INTEGERS, *_BITWISE, *_COMPARISONS, *_FLOATS, *_APPROXIMATIONS, *_CONVERSIONS]

@@ -10,7 +10,7 @@ from typing import Any
 
 from torchfuse.codegen.scopes import Scopes
 from torchfuse.codegen.spelling import atom_text, index_text, literal, operation, value_type
-from torchfuse.ir.dtypes import HALVES, NAMES
+from torchfuse.ir.dtypes import NAMES, NARROW_FLOATS
 from torchfuse.ir.index import (
     Axis,
     Clamp,
@@ -86,8 +86,8 @@ class Expressions:
                     scopes.hoist(term, literal(term))
                 case Symbol():
                     scopes.hoist(term, self.name_of(term))
-                case Apply("cast", (half,)) if half.dtype in HALVES:
-                    scopes.hoist(term, scopes.text(half))  # Registers hold it widened already.
+                case Apply("cast", (narrow,)) if narrow.dtype in NARROW_FLOATS:
+                    scopes.hoist(term, scopes.text(narrow))  # Registers hold it widened already.
                 case Variable() if not isinstance(term, Pack):
                     scopes.hoist(term, self.element(term), term.name)
                 case Expr() if isinstance(term, Sum) or self.varies(term):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 import torch
 
-from torchfuse.ir.dtypes import HALVES, NAMES, math_dtype
+from torchfuse.ir.dtypes import FLOAT8, HALVES, NAMES, math_dtype, saturates
 from torchfuse.ir.index import Clamp, Expr, Index, Quotient, Residue, Sum, at_most, format_sum
 from torchfuse.ir.ops import OPS
 from torchfuse.ir.scalar import Apply, Const
@@ -49,12 +49,20 @@ def operation(term: Apply, operands: Sequence[str]) -> str:
     """Floats use C's operators; integers need functions, to wrap around."""
     op, on_floats = term.op, term.args[-1].dtype.is_floating_point
     if op == "cast":
-        op = f"{'round_to' if term.dtype in HALVES else 'cast'}<{NAMES[term.dtype]}>"
+        op = _conversion(term.args[0].dtype, term.dtype)
     elif on_floats and op in OPS and OPS[op].infix:
         return f" {OPS[op].infix} ".join(operands)
     elif on_floats and op == "neg":
         op = "-"
     return f"{op}({', '.join(operands)})"
+
+
+def _conversion(source: torch.dtype, dtype: torch.dtype) -> str:
+    if dtype in FLOAT8:
+        return f"round_float8<{NAMES[dtype]}{', true' * saturates(dtype)}>"
+    if dtype in HALVES and source == torch.float32:
+        return f"round_to<{NAMES[dtype]}>"
+    return f"cast<{value_type(dtype)}>"
 
 
 def index_text(index: Index, atom: Callable[[Expr], str]) -> str:

@@ -24,8 +24,9 @@ from torchfuse.targets import GpuTarget, Target
 
 #: Stand for the names of the kernel and of a function, which are derived from their text.
 _KERNEL, _FUNCTION = "@kernel@", "@function@"
-_CPU_HEADERS = ("scalar.h", "cpu/vector.h", "cpu/memory.h", "cpu/math.h", "cpu/threads.h")
-_GPU_HEADERS = ("gpu/dialect.h", "scalar.h", "gpu/math.h", "gpu/memory.h", "gpu/reduce.h")
+_SHARED = ("scalar.h", "float8.h")
+_CPU_HEADERS = (*_SHARED, "cpu/vector.h", "cpu/memory.h", "cpu/math.h", "cpu/threads.h")
+_GPU_HEADERS = ("gpu/dialect.h", *_SHARED, "gpu/math.h", "gpu/memory.h", "gpu/reduce.h")
 
 Arguments = Mapping[Buffer | Symbol, str]
 

@@ -9,7 +9,16 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from torchfuse.ir.dtypes import HALVES, NAMES, Number, convert
+from torchfuse.ir.dtypes import (
+    FLOAT8,
+    HALVES,
+    NAMES,
+    NARROW_FLOATS,
+    Number,
+    convert,
+    holds,
+    whole_numbers,
+)
 from torchfuse.ir.index import Axis, Expr, Index, at_most
 from torchfuse.ir.ops import OPS
 from torchfuse.ir.term import Term, axes_of, find, walk
@@ -215,13 +224,14 @@ def _as_index(value: Scalar) -> Index | None:
 
 
 def cast(value: Scalar, dtype: torch.dtype) -> Scalar:
+    """Only a cast from float32 rounds to a narrow float. One from another dtype is exact."""
     if value.dtype == dtype:
         return value
     if isinstance(value, Const) and (dtype.is_floating_point or math.isfinite(value.value)):
         return const(value.value, dtype)
-    if dtype == torch.bool:
+    if dtype == torch.bool and value.dtype not in FLOAT8:  # e8m0 has no zero to compare with.
         return apply("ne", value, const(0, value.dtype))
-    if torch.float32 not in (dtype, value.dtype) and (dtype in HALVES or value.dtype in HALVES):
+    if torch.float32 not in (dtype, value.dtype) and {dtype, value.dtype} & {*NARROW_FLOATS}:
         return cast(cast(value, torch.float32), dtype)
     if (value.dtype, dtype) == (torch.float64, torch.uint8):  # Its low bits last beyond int32.
         return cast(cast(value, torch.int64), dtype)
@@ -244,14 +254,45 @@ def _already_rounded(value: Scalar, half: torch.dtype, depth: int = 3) -> Scalar
         return None
     if value.op == "cast":
         source = value.args[0]
-        return source if source.dtype == half else None
-    if depth and value.op in OPS and OPS[value.op].exact:
+        if source.dtype == half:
+            return source
+        is_exact = holds(half, source.dtype) if source.dtype in FLOAT8 else _is_whole(source, half)
+        return Apply("cast", (source,), half) if is_exact else None
+    if depth and value.op in OPS and (OPS[value.op].exact or _is_whole(value, half)):
         args = [
             arg if arg.dtype == torch.bool else _already_rounded(arg, half, depth - 1)
             for arg in value.args
         ]
         return None if None in args else Apply(value.op, tuple(filter(None, args)), half)
     return None
+
+
+def _is_whole(value: Scalar, dtype: torch.dtype) -> bool:
+    """Whether `value` is a whole number that `dtype` holds, as a quantised weight is."""
+    return _within(_whole_range(value), dtype)
+
+
+def _within(bounds: tuple[float, float], dtype: torch.dtype) -> bool:
+    low, high = whole_numbers(dtype)
+    return low <= bounds[0] and bounds[1] <= high
+
+
+def _whole_range(value: Scalar, depth: int = 5) -> tuple[float, float]:
+    """The bounds of `value`. They are infinite if it may not be a whole number."""
+    bounds = -math.inf, math.inf
+    match value:
+        case Const(value=number) if number % 1 == 0:
+            bounds = number, number
+        case Apply("bit_and", (_, Const(value=mask)) | (Const(value=mask), _)) if mask >= 0:
+            bounds = 0, mask
+        case Apply("cast", (source,)) if depth:
+            bounds = _whole_range(source, depth - 1)
+        case Apply("add" | "sub" as op, args) if depth:
+            (a, b), (c, d) = (_whole_range(arg, depth - 1) for arg in args)
+            bounds = (a + c, b + d) if op == "add" else (a - d, b - c)
+    if _within(bounds, value.dtype):  # So it has neither wrapped nor been rounded.
+        return bounds
+    return (-math.inf, math.inf) if value.dtype.is_floating_point else whole_numbers(value.dtype)
 
 
 def apply(op: str, *args: Scalar) -> Scalar:
@@ -305,7 +346,9 @@ def cost(term: Term) -> int:
         return int(isinstance(term, Reduction))
     if term.op in OPS:
         return OPS[term.op].cost
-    return 4 if term.dtype in HALVES else int(term.args[0].dtype not in HALVES)
+    if term.dtype in NARROW_FLOATS and term.args[0].dtype == torch.float32:
+        return 4 if term.dtype in HALVES else 12
+    return int(term.args[0].dtype not in NARROW_FLOATS)
 
 
 def total_cost(roots: Iterable[Term]) -> int:

@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from torchfuse.errors import VerificationError
 from torchfuse.frontend.memory import is_view, written
 from torchfuse.fusion.subgraph import Subgraph
-from torchfuse.ir.dtypes import math_dtype
+from torchfuse.ir.dtypes import FLOAT8, math_dtype
 from torchfuse.ir.graph import op_name, source_line
 from torchfuse.runtime.tensors import strided_copy
 
@@ -57,7 +57,13 @@ def _may_round_otherwise(node: fx.Node, operands: Sequence[Any]) -> bool:
 
 
 def _is_float(x: Any) -> bool:
-    return isinstance(x, Tensor) and x.is_floating_point()
+    """A float8 does not count: kernels only move it, which rounds nothing."""
+    return isinstance(x, Tensor) and x.is_floating_point() and x.dtype not in FLOAT8
+
+
+def _comparable(x: Tensor) -> Tensor:
+    """Eager has no arithmetic on float8, and its last place would be far too wide a tolerance."""
+    return x.float() if x.dtype in FLOAT8 else x
 
 
 class _Jittered(fx.Interpreter):
@@ -88,13 +94,13 @@ class _Range:
     """What eager gives for each element of one result, over the jittered runs so far."""
 
     def __init__(self, got: Tensor, want: Tensor) -> None:
-        self.got, self.want = got, want
-        self.low = self.high = want
+        self.got, self.want = _comparable(got), _comparable(want)
+        self.low = self.high = self.want
         self.wrong = torch.ones_like(got, dtype=torch.bool)
         self.widen(want)
 
     def widen(self, nearby: Tensor) -> None:
-        got, want = self.got, self.want
+        got, want, nearby = self.got, self.want, _comparable(nearby)
         self.low, self.high = self.low.fmin(nearby), self.high.fmax(nearby)
         if not got.is_floating_point():
             self.wrong &= (got < self.low) | (got > self.high)

@@ -182,3 +182,10 @@ __attribute__((noinline)) inline u16 narrow(f64 a, f64 (*whole)(f64), int fracti
 }
 inline u16 narrow_f16(f64 a, f64 (*whole)(f64)) { return narrow(a, whole, 10); }
 inline u16 narrow_bf16(f64 a, f64 (*whole)(f64)) { return narrow(a, whole, 7); }
+
+inline u32 half_of_e4m3(u8 code) {
+  const int exponent = code >> 3 & 15, fraction = code & 7;
+  if (exponent == 15 && fraction == 7) return 0x7fff;
+  const f64 size = exponent ? (8 + fraction) * power_of_two(exponent - 10) : fraction / 512.0;
+  return narrow_f16(code >> 7 ? -size : size, whole_rn);
+}

@@ -17,6 +17,12 @@ using f64 = double;
 struct f16 { u16 bits; };
 struct bf16 { u16 bits; };
 
+template <class To, class From> TF_INLINE To bit_cast(From value) {
+  static_assert(sizeof(To) == sizeof(From));
+  union { From from; To to; } both = {value};
+  return both.to;
+}
+
 // Bits of the status word that a kernel hands back to Python.
 enum Status { BAD_INDEX = 1, ZERO_DIVISOR = 2, OUT_OF_MEMORY = 4 };
 

@@ -10,13 +10,28 @@ from torch import Tensor, fx
 
 from torchfuse.frontend.rules import shapes, trial
 from torchfuse.frontend.rules.table import Unsupported
+from torchfuse.ir.dtypes import FLOAT8
 from torchfuse.torch_private import (
     OpOverload,
     guard_or_true,
+    pytree,
     statically_known_true,
     traced,
     traced_value,
 )
+
+#: These make, move, cast or compare. What else eager does with float8 differs between devices.
+_TAKE_FLOAT8 = """
+    _to_copy convert_element_type copy clone lift_fresh_copy detach cat stack where masked_fill
+    index _unsafe_index index_select gather embedding flip roll repeat constant_pad_nd
+    slice_scatter select_scatter slice_backward select_backward zero zeros zeros_like new_zeros
+    ones ones_like new_ones fill full full_like new_full scalar_tensor eq ne isnan
+""".split()
+
+
+def _computes_in_float8(name: str, *operands: Any) -> bool:
+    tensors = (x for x in pytree.tree_leaves(operands) if isinstance(x, Tensor))
+    return name not in _TAKE_FLOAT8 and any(x.dtype in FLOAT8 for x in tensors)
 
 
 def may_decompose(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
@@ -25,7 +40,10 @@ def may_decompose(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
     This runs during tracing, so a condition on dynamic sizes becomes a guard. The guard costs no
     recompile, because only a call that eager refuses fails it.
     """
-    fits = all(map(guard_or_true, shapes.conditions(op.overloadpacket.__name__, args)))
+    name = op.overloadpacket.__name__
+    if _computes_in_float8(name, args, kwargs):
+        return False
+    fits = all(map(guard_or_true, shapes.conditions(name, args)))
     return fits and not trial.objection(op, args, kwargs, args[0].device.type != "cpu")
 
 
@@ -36,6 +54,8 @@ def require(node: fx.Node, name: str, args: Sequence[Any], result: Tensor) -> li
     program must check. `name` and the traced `args` are the rule's: for a `_foreach` op, those of
     one item.
     """
+    if _computes_in_float8(name, args, traced(node.kwargs), result):
+        raise Unsupported("it computes in float8, which kernels only move, cast and compare")
     unproven = []
     for condition in shapes.conditions(name, args, result):
         if not traced_value(condition):

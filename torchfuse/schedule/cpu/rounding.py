@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import torch
 
+from torchfuse.ir.dtypes import FLOAT8
 from torchfuse.ir.scalar import Apply, Load, Reduction
 from torchfuse.ir.term import Rewriter, Term
 from torchfuse.kernel.section import Section
@@ -20,7 +21,7 @@ _KEEP_NAN_BITS = """
 def with_cheap_rounding(section: Section) -> Section:
     """Plain rounding turns a NaN into a number only if its low 16 bits are set.
 
-    A NaN that came from a bfloat16 through the usual arithmetic has none set: it is clean.
+    A NaN that came from a bfloat16 or a float8 through the usual arithmetic has none: it is clean.
     """
     if all(each.dtype != torch.bfloat16 for each in section.scalars):
         return section
@@ -29,9 +30,9 @@ def with_cheap_rounding(section: Section) -> Section:
     def visit(term: Term) -> Term:
         dtype = getattr(term, "dtype", torch.int64)
         match term:
-            case Apply("cast", (wide,), torch.bfloat16) if wide not in dirty:
-                return Apply("round_clean_bf16", (wide,), dtype)
-            case _ if dtype == torch.bfloat16 or not dtype.is_floating_point:
+            case Apply("cast", (wide,), torch.bfloat16) if wide.dtype == torch.float32:
+                return term if wide in dirty else Apply("round_clean_bf16", (wide,), dtype)
+            case _ if dtype in (torch.bfloat16, *FLOAT8) or not dtype.is_floating_point:
                 pass
             case Load():
                 dirty.add(term)

@@ -1,10 +1,16 @@
-// Between memory and Vec: whole, partial and scattered accesses, 16-bit floats, and tiles.
+// Between memory and Vec: whole, partial and scattered accesses, narrow floats, and tiles.
 namespace tf {
 
 template <class S> struct ValueOf { using type = S; };
 template <> struct ValueOf<f16> { using type = f32; };
 template <> struct ValueOf<bf16> { using type = f32; };
+template <int Fraction, int Bias> struct ValueOf<Float8<Fraction, Bias>> { using type = f32; };
 template <class S> using Value = typename ValueOf<S>::type;
+
+// The integer that moves an element's bits.
+template <int Size> struct Element { using type = typename Wrapping<Size>::type; };
+template <> struct Element<1> { using type = u8; };
+template <> struct Element<2> { using type = u16; };
 
 // Elements as they lie in memory, at the low end of a register.
 template <int Bytes> using Packed = Raw<u64, (Bytes < 16 ? 2 : Bytes / 8)>;
@@ -174,8 +180,26 @@ template <int N = 4> TF_INLINE f32 round_clean_bf16(f32 x) {
 }
 template <class S> TF_INLINE f32 round_to(f32 x) { return round_to<S>(splat<4>(x))[0]; }
 
+template <class S, bool Saturates = false, int N>
+TF_INLINE Vec<f32, N> round_float8(Vec<f32, N> x) {
+  return {nearest_float8<S, Saturates, Raw<u32, N>>(x.raw)};
+}
+template <class S, int N> TF_INLINE Vec<f32, N> from_float8(Packed<N> packed) {
+  if constexpr (is_same<S, e8m0>)
+    return {from_e8m0<Raw<f32, N>>(Raw<u32, N>(widen<u8, N>(packed)))};
+  else {
+    constexpr int n = N < 8 ? 8 : N;
+    Raw<i16, n> codes;
+    if constexpr (fills_avx_register(2 * n))
+      TF_AVX("vpmovsxbw %1, %0" : "=v"(codes) : TF_SOURCE(packed));
+    else codes = __builtin_convertvector(part<Raw<i8, n>>(packed), Raw<i16, n>);
+    return {from_f16<N>(Packed<2 * N>(half_bits<S>(codes))).raw * S::half_scale};
+  }
+}
+
 template <class S, int N> TF_INLINE Vec<Value<S>, N> unpack(Packed<sizeof(S) * N> packed) {
   if constexpr (is_same<S, f16>) return from_f16<N>(packed);
+  else if constexpr (is_float8<S>) return from_float8<S, N>(packed);
   else if constexpr (is_same<S, bf16>) return {Raw<f32, N>(widen<u16, N>(packed) << 16)};
   else if constexpr (is_same<S, bool>) return {widen<u8, N>(packed) > 0};
   else if constexpr (sizeof(S) < 4) return {widen<S, N>(packed)};
@@ -184,6 +208,7 @@ template <class S, int N> TF_INLINE Vec<Value<S>, N> unpack(Packed<sizeof(S) * N
 template <class S, int N> TF_INLINE Packed<sizeof(S) * N> pack(Vec<Value<S>, N> v) {
   using U = Raw<u32, N>;
   if constexpr (is_same<S, f16>) return to_f16(v);
+  else if constexpr (is_float8<S>) return narrow<1, 0, N>(float8_code<S, U>(v.raw));
   else if constexpr (is_same<S, bf16>) return narrow<2, 2, N>(U(v.raw));
   else if constexpr (is_same<S, bool>) return narrow<1, 0, N>(U(v.raw & 1));
   else if constexpr (sizeof(S) < 4) return narrow<sizeof(S), 0, N>(U(v.raw));
@@ -208,6 +233,7 @@ template <class S, int N> TF_INLINE void store(S* p, Vec<Value<S>, N> v, i64 cou
 
 template <class S> TF_INLINE Value<S> read(const S* p) {
   if constexpr (is_same<S, f16>) return from_f16<4>(load_packed<2>(p))[0];
+  else if constexpr (is_float8<S>) return from_float8<S, 4>(load_packed<1>(p))[0];
   else if constexpr (is_same<S, bf16>) return part<f32>(u32(load_raw<u16>(p)) << 16);
   else if constexpr (is_same<S, bool>) return load_raw<u8>(p) != 0;
   else return load_raw<S>(p);
@@ -216,6 +242,7 @@ template <class S> TF_INLINE void write(S* p, Value<S> value) {
   S stored;
   if constexpr (is_same<S, f16>) stored = part<S>(to_f16(splat<4>(value)));
   else if constexpr (is_same<S, bf16>) stored = {u16(part<u32>(value) >> 16)};
+  else if constexpr (is_float8<S>) stored = {u8(float8_code<S, u32>(value))};
   else stored = value;
   __builtin_memcpy(p, &stored, sizeof stored);
 }
@@ -225,9 +252,10 @@ TF_INLINE Vec<Value<S>, N> gather(const S* p, i64 count, F offset) {
   if constexpr (is_same<S, Value<S>>)
     return per_lane<S, N>([&](int lane) { return lane < count ? read(p + offset(lane)) : S(); });
   else {  // Collect the bits, to convert all lanes at once.
-    const auto bits = Raw<u32, N>(gather<N>((const i16*)p, count, offset).raw);
-    if constexpr (is_same<S, f16>) return from_f16<N>(narrow<2, 0, N>(bits));
-    else return {Raw<f32, N>(bits << 16)};
+    using T = typename Element<sizeof(S)>::type;
+    const auto bits = Raw<u32, N>(gather<N>((const T*)p, count, offset).raw);
+    if constexpr (is_same<S, bf16>) return {Raw<f32, N>(bits << 16)};
+    else return unpack<S, N>(narrow<sizeof(S), 0, N>(bits));
   }
 }
 // For offsets that rise by at most one from lane to lane, as clamped or wrapped ones do.
@@ -315,10 +343,6 @@ static void transpose_blocks(T* to, i64 to_pitch, const T* from, i64 from_pitch,
         __builtin_memcpy(column, block + i, sizeof block[i]);
     }
 }
-
-template <int Size> struct Element { using type = typename Wrapping<Size>::type; };
-template <> struct Element<1> { using type = u8; };
-template <> struct Element<2> { using type = u16; };
 
 // to[c * to_pitch + r] = from[r * from_pitch + c]. The two must not overlap.
 template <class S>

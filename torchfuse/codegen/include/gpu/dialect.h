@@ -1,7 +1,7 @@
 // All that differs between CUDA, HIP and the emulator.
 //
 //   TF_LIBM(name)     the vendor's accurate math function
-//   TF_SM80           defined where the PTX of sm_80 is available
+//   TF_SM80, TF_SM89  defined where the PTX of that architecture is available
 //   shuffle_xor       the value held by lane `own lane ^ mask`; the whole warp must call it
 //   half_to_float     IEEE binary16 bits to float, and
 //   float_to_half     back, rounded to nearest even
@@ -38,6 +38,9 @@ TF_INLINE void check_access(const void*, int, int) {}
 #define TF_LIBM(name) ::name
 #if __CUDA_ARCH__ >= 800
 #define TF_SM80
+#endif
+#if __CUDA_ARCH__ >= 890
+#define TF_SM89
 #endif
 static_assert(TF_WARP == 32, "generated for another warp size");
 #ifndef __CUDACC_RTC__  // NVRTC declares it, and nvcc does not.

@@ -1,12 +1,6 @@
 // Floating-point functions, on the vendors' accurate versions.
 namespace tf {
 
-template <class To, class From> TF_INLINE To bit_cast(From value) {
-  static_assert(sizeof(To) == sizeof(From));
-  union { From from; To to; } both = {value};
-  return both.to;
-}
-
 template <class T> TF_INLINE T infinity() { return T(bit_cast<f32>(0x7f800000u)); }
 template <class T> TF_INLINE T nan() { return T(bit_cast<f32>(0x7fc00000u)); }
 

@@ -6,10 +6,18 @@ namespace tf {
 template <class S> TF_INLINE S widen(S value) { return value; }
 TF_INLINE f32 widen(f16 value) { return dialect::half_to_float(dialect::opaque(value.bits)); }
 TF_INLINE f32 widen(bf16 value) { return bit_cast<f32>(u32(dialect::opaque(value.bits)) << 16); }
+template <int Fraction, int Bias> TF_INLINE f32 widen(Float8<Fraction, Bias> value) {
+  using S = decltype(value);
+  if constexpr (Fraction == 0) return from_e8m0<f32>(u32(value.bits));
+  else return dialect::half_to_float(u16(half_bits<S>(i32(i8(value.bits))))) * S::half_scale;
+}
 
 template <class S> using Widened = decltype(widen(S()));
 
-template <class S> TF_INLINE S narrow(Widened<S> value) { return value; }
+template <class S> TF_INLINE S narrow(Widened<S> value) {
+  if constexpr (is_float8<S>) return {u8(float8_code<S, u32>(value))};
+  else return value;
+}
 template <> TF_INLINE f16 narrow<f16>(f32 value) { return {dialect::float_to_half(value)}; }
 template <> TF_INLINE bf16 narrow<bf16>(f32 value) { return {u16(bit_cast<u32>(value) >> 16)}; }
 
@@ -41,6 +49,18 @@ template <int N> TF_INLINE f32 widen(const Pack<bf16, N>& pack, int lane) {
     return bit_cast<f32>(lane % 2 ? pair & 0xffff0000u : pair << 16);
   }
 }
+#ifdef TF_SM89
+// One instruction makes float16 of two lanes.
+template <int N> TF_INLINE f32 widen(const Pack<e4m3, N>& pack, int lane) {
+  if constexpr (N == 1) return widen(pack[0]);
+  else {
+    const u16 codes = bit_cast<Pack<u16, N / 2>>(pack)[lane / 2];
+    u32 pair;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
+    return dialect::half_to_float(u16(pair >> lane % 2 * 16));
+  }
+}
+#endif
 template <int N> TF_INLINE Pack<bf16, N> round_to_bf16(const Pack<f32, N>& wide) {
   Pack<u32, N / 2> pairs;
 #pragma unroll
