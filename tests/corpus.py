@@ -76,6 +76,31 @@ def update_all(*tensors):
     torch._foreach_add_(tensors, 1)
 
 
+def int8_linear(x, weights, scales):
+    return F.linear(x, weights.to(x.dtype)) * scales
+
+
+def int4_linear(x, packed, scales):
+    nibbles = torch.stack([packed & 15, packed >> 4], 2).view(*scales.shape, -1)
+    return F.linear(x, ((nibbles.to(x.dtype) - 8) * scales[:, :, None]).flatten(1))
+
+
+def quantised(x, weights, scales, stored=torch.int8, dtype=torch.float32):
+    return lambda: [
+        randn(*x, dtype=dtype),
+        torch.randint(0, 256, weights).to(stored),
+        randn(*scales, dtype=dtype) / 64,
+    ]
+
+
+def gated(x, gate, up):
+    return F.silu(F.linear(x, gate)) * F.linear(x, up)
+
+
+def distances(a, b):
+    return (a[:, None] - b).abs().sum(-1)
+
+
 def _several(dtypes, name, dim, shape, reaches):
     return {
         f"{name} of {str(dtype)[6:]}": Entry(
@@ -150,6 +175,29 @@ CORPUS = {
         lambda x: (x.amax(0), x.sum(1)), normal((500, 16)), ("column_max",), 2
     ),
     "mixed long rows": Entry(lambda x: (x.sum(0), x.sum(1)), normal((3, 40000)), ("work_f32",), 3),
+    "product by rows": Entry(
+        lambda x, w, b: F.linear(x, w, b).relu(),
+        normal((4, 512), (37, 512), (37,), dtype=BF16),
+        ("load<8, true>", "block_reduce<64>"),
+    ),
+    "product of odd rows": Entry(
+        torch.mv, normal((9, 131), (131,), dtype=F64), ("load<1, true>",), vectors=False
+    ),
+    "product by columns": Entry(
+        torch.mm, normal((3, 100), (100, 72), dtype=HALF), ("load<8, true>", "discrete_reduce")
+    ),
+    "split product": Entry(torch.mm, normal((2, 3000), (3000, 40)), ("work_f32", "totals0"), 2),
+    "sibling products": Entry(
+        gated, normal((1, 64), (10, 64), (10, 64)), ("Pack<f32, 4> totals0",)
+    ),
+    "int8 weights": Entry(int8_linear, quantised((1, 256), (12, 256), (12,)), ("Pack<i8, 16>",)),
+    "int4 weights": Entry(
+        int4_linear,
+        quantised((1, 256), (12, 128), (12, 4), torch.uint8),
+        ("Pack<u8, 16>", "load<32, true>"),
+    ),
+    "tiny products": Entry(torch.bmm, normal((99, 3, 3), (99, 3, 3)), ("multiply_add",), 1, False),
+    "pairwise distances": Entry(distances, normal((19, 32), (21, 32)), ("Pack<f32, 16> totals0",)),
     **_several(
         [torch.bool, torch.uint8, torch.int16, torch.int64, F64],
         "rows",

@@ -29,9 +29,12 @@ def body_of(name, target, dynamic):
 
 
 def snapshot(dialect):
-    """The CPU's is for AVX2 on every machine."""
+    """The CPU's is for AVX2, and the least cache, on every machine."""
     entries = [(name, False) for name in STATIC] + [(name, True) for name in DYNAMIC]
-    with mock.patch.dict(CPU_TARGETS, dict.fromkeys(CPU_TARGETS, CPU_TARGETS["AVX2"])):
+    with (
+        mock.patch.dict(CPU_TARGETS, dict.fromkeys(CPU_TARGETS, CPU_TARGETS["AVX2"])),
+        mock.patch("torch.cpu.get_capabilities", dict),
+    ):
         return "\n".join(
             f"//// {name}{', dynamic' * dynamic}\n{body_of(name, TARGETS[dialect], dynamic)}"
             for name, dynamic in entries

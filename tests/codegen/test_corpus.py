@@ -39,7 +39,7 @@ def test_reaches_its_schedule(name):
 def test_reaches_every_method_and_kind():
     kernels = [kernel_of(name, "cuda:sm_90") for name in CORPUS]
     assert {m for k in kernels for m in k.reduce_methods} == {"none", "warp", "block", "discrete"}
-    assert {kernel.kind for kernel in kernels} == {"loop", "row", "column", "mixed"}
+    assert {kernel.kind for kernel in kernels} == {"loop", "row", "column", "mixed", "product"}
 
 
 @each_entry

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from torchfuse.schedule.gpu.teams import BLOCK
 from torchfuse.schedule.statements import (
     Block,
     Body,
     Function,
     HelperCall,
     Method,
+    Pack,
     SharedSlots,
     Statement,
     ThreadReduce,
@@ -17,6 +19,8 @@ from torchfuse.schedule.statements import (
 
 #: One for each warp of the largest block.
 _BLOCK_SLOTS = 32
+#: For a pack of states: `PACK_SLOTS` in reduce.h, for each thread of a block.
+_PACK_SLOTS = 8 * BLOCK
 
 
 def method_of(reduce: ThreadReduce, warp_size: int) -> Method:
@@ -45,6 +49,8 @@ def lower_thread_reductions(function: Function, warp_size: int) -> Function:
         if method is Method.WARP:
             return None
         count = _BLOCK_SLOTS if method is Method.BLOCK else reduce.stride * reduce.threads
+        if isinstance(reduce.state[0], Pack):
+            count = _PACK_SLOTS
         slots = SharedSlots(tuple(each.dtype for each in reduce.state), count)
         buffers[slots] = None
         return slots

@@ -16,7 +16,7 @@ from torchfuse.kernel.section import Section
 from torchfuse.kernel.size_class import SizeClass
 from torchfuse.kernel.stages import Workspace
 from torchfuse.schedule.common import in_stages
-from torchfuse.schedule.gpu import columns, loop, mixed, rows
+from torchfuse.schedule.gpu import columns, loop, mixed, product, rows
 from torchfuse.schedule.gpu.teams import BLOCK, Machine, Pieces, Teams
 from torchfuse.schedule.gpu.thread import function_of
 from torchfuse.schedule.statements import Schedule, Stage
@@ -49,7 +49,9 @@ def _by_form(section: Section, machine: Machine) -> Pieces:
     match section.form:
         case Loop():
             return loop.schedule(section, machine)
-        case Rows() | Product():
+        case Product() as form:
+            return product.schedule(section, form, machine)
+        case Rows():
             return rows.schedule(section, machine)
         case Columns():
             return columns.schedule(section, machine)

@@ -27,7 +27,7 @@ _RESERVED_SHARED_BYTES = 4096
 
 
 def schedule(section: Section, machine: Machine) -> Pieces:
-    teams = _transposing(section, machine) or _flat(section, machine)
+    teams = _transposing(section, machine) or in_runs(section, machine)
     return [replace(teams, bytes_moved=bytes_moved(section, machine.sizes))]
 
 
@@ -45,11 +45,11 @@ def without_odd_tail(section: Section, sizes: SizeClass) -> Iterator[Section]:
     yield section
 
 
-def _flat(section: Section, machine: Machine) -> Teams:
+def in_runs(section: Section, machine: Machine, deepest: int | None = None) -> Teams:
     """Each block is one team, with a run of the packs."""
     teams = dealt(section, section.axes, machine.sizes)
     small = machine.sizes.at_most(teams.element.extent, 2 * machine.full)
-    depth = 1 if small else streaming_depth(section, teams.width)
+    depth = 1 if small else deepest or streaming_depth(section, teams.width)
     if teams.element not in teams.section.axes:
         return teams
     runs, outer, element = teams.section.tiled(teams.element, BLOCK * depth)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from torchfuse.ir.dtypes import math_dtype
 from torchfuse.ir.index import Axis, Index, by_varying_part, fixed, stride_along
 from torchfuse.ir.scalar import Load
+from torchfuse.kernel.memory import Buffer
 from torchfuse.kernel.section import Section
 from torchfuse.kernel.size_class import SizeClass, power_of_two_above
 from torchfuse.kernel.stages import Workspace
@@ -65,6 +66,8 @@ class Teams:
     down: Axis | None = None
     #: How many values may stay in registers between sweeps.
     carried: int = 0
+    #: In a product, the buffers whose packs are all asked for before the first is used.
+    weights: frozenset[Buffer] | None = None
     bytes_moved: int = 0
 
     @property
@@ -94,10 +97,10 @@ def widest_pack(section: Section) -> int:
     return min(8, PACK_BYTES // min(sizes), 2 * PACK_BYTES // max(sizes)) if sizes else 1
 
 
-def _pack_width(section: Section, sizes: SizeClass) -> int:
+def _pack_width(section: Section, sizes: SizeClass, widest: int | None) -> int:
     if not section.axes:
         return 1
-    width, fastest = widest_pack(section), section.axes[-1]
+    width, fastest = widest or widest_pack(section), section.axes[-1]
     lengths = [fastest.extent, *by_varying_part(section.limit(fastest) or 0).values()]
     while not all(sizes.divides(width, length) for length in lengths):
         width //= 2
@@ -105,10 +108,14 @@ def _pack_width(section: Section, sizes: SizeClass) -> int:
 
 
 def dealt(
-    section: Section, shared: Sequence[Index], sizes: SizeClass, down: Axis | None = None
+    section: Section,
+    shared: Sequence[Index],
+    sizes: SizeClass,
+    down: Axis | None = None,
+    widest: int | None = None,
 ) -> Teams:
     """The threads of a team share the axes `shared`; the fastest axis also gives the lanes."""
-    lane = Axis("lane", _pack_width(section, sizes))
+    lane = Axis("lane", _pack_width(section, sizes, widest))
     if lane.extent != 1:
         fastest = section.axes[-1]
         section, packs, within = section.tiled(fastest, lane.extent, exact=True)

@@ -7,16 +7,17 @@ from dataclasses import replace
 from functools import partial, reduce
 
 from torchfuse.ir.index import Axis, Index, ceil_div, exact_quotient
-from torchfuse.ir.reducers import REDUCERS, identity_of, state_of
+from torchfuse.ir.reducers import REDUCERS, State, identity_of, state_of
 from torchfuse.ir.scalar import Checked, Load, Reduction, Scalar, apply, const
 from torchfuse.ir.term import Rewriter, Term, axes_of, find
 from torchfuse.kernel.memory import Store
+from torchfuse.kernel.products import summands_of
 from torchfuse.kernel.section import Section
 from torchfuse.kernel.size_class import SizeClass
 from torchfuse.kernel.sweeps import Sweep, carry_between, column_reduction, plan_sweeps
 from torchfuse.schedule.common import Names, Places
 from torchfuse.schedule.gpu.packs import Packs
-from torchfuse.schedule.gpu.teams import Teams
+from torchfuse.schedule.gpu.teams import BLOCK, Teams
 from torchfuse.schedule.statements import (
     Assign,
     Barrier,
@@ -37,10 +38,19 @@ from torchfuse.schedule.statements import (
 
 States = dict[Reduction, tuple[Variable, ...]]
 
+_FEWEST_IN_A_PACK = 4
+
 
 def function_of(teams: Teams, threads: int, sizes: SizeClass) -> Function:
     """`threads` is the size of a block, which holds one team or several."""
     return _Thread(teams, threads, sizes).function()
+
+
+def _after(fold: Reduction, state: State, places: Places) -> State:
+    """Its state after one more step. Each of a product's summands is a multiply-add of its own."""
+    for element in zip(summands_of(fold)) if fold.op == "dot" else [fold.values]:
+        state = REDUCERS[fold.op].combine(state, (*map(places.resolve, element),))
+    return state
 
 
 class _Thread:
@@ -142,7 +152,8 @@ class _Thread:
         own = {teams.element, *(a for a in (teams.outer, teams.down) if a in self.section.axes)}
         moves = []
         for load in dict.fromkeys(t for t in terms if isinstance(t, Load) and t.axes >= own):
-            if self.packs.is_contiguous(load) and not find(Reduction, [load]):
+            is_data = teams.weights is None or load.buffer in teams.weights
+            if is_data and self.packs.is_contiguous(load) and not find(Reduction, [load]):
                 pack = Pack(self.names.fresh("loaded"), load.dtype, (self.k, teams.lane))
                 moves.append(self.packs.move(pack, load, self.places))
                 self.places |= {load: pack}
@@ -169,18 +180,13 @@ class _Thread:
 
     def _sweep(self, sweep: Sweep, totals: States) -> Body:
         teams, cell = self.teams, (self.k, self.teams.lane)
-        per_lane = teams.by_columns and teams.width != 1
-        states = self._states(sweep.reductions, "", (teams.lane,) if per_lane else ())
+        lanes = (teams.lane,) if teams.by_columns and teams.width != 1 else ()
+        before, states, joins = self._in_one_pack(sweep, lanes) or self._one_by_one(sweep, lanes)
         folds = states | {fold: totals[fold] for fold in map(column_reduction, sweep.columns)}
         carried = {t: Variable(self.names.fresh("carried"), t.dtype, cell) for t in sweep.carried}
 
         def accumulate(places: Places) -> Body:
-            body = [
-                Assign(
-                    state, REDUCERS[fold.op].combine(state, (*map(places.resolve, fold.values),))
-                )
-                for fold, state in folds.items()
-            ]
+            body = [Assign(state, _after(fold, state, places)) for fold, state in folds.items()]
             return body + [Assign((to,), (places.resolve(term),)) for term, to in carried.items()]
 
         outside = self.places
@@ -192,12 +198,38 @@ class _Thread:
             body = [For(self.start, body, Binding.ROLLED, step=teams.depth * teams.size)]
         self.places = outside | carried
         self._read_from(states)
+        return [*before, *map(Declare, carried.values()), *body, *joins]
+
+    def _one_by_one(self, sweep: Sweep, lanes: tuple[Axis, ...]) -> tuple[Body, States, Body]:
+        """What declares a sweep's states, the states, and what joins them across the team."""
+        states = self._states(sweep.reductions, "", lanes)
+        joins: list[Statement] = []
         for fold, state in states.items():
-            join = ThreadReduce(
-                fold.op, state, teams.size, self.per_block if teams.by_columns else 1
-            )
-            body += self.packs.each_lane([join]) if per_lane and teams.size > 1 else [join]
-        return [*self._cleared(states), *map(Declare, carried.values()), *body]
+            join = self._join(fold, state)
+            joins += self.packs.each_lane([join]) if lanes and self.teams.size > 1 else [join]
+        return self._cleared(states), states, joins
+
+    def _in_one_pack(
+        self, sweep: Sweep, lanes: tuple[Axis, ...]
+    ) -> tuple[Body, States, Body] | None:
+        """A product's many states are joined at once, or each would wait at barriers of its own."""
+        folds, width = sweep.reductions, self.teams.width if lanes else 1
+        if self.teams.weights is None or len({(each.op, each.dtype) for each in folds}) != 1:
+            return None
+        fold, slot = folds[0], Axis("slot", len(folds) * width)
+        if len(folds) * width < _FEWEST_IN_A_PACK or fold.dtype.itemsize < 4:
+            return None
+        assert self.thread.extent == BLOCK, "the helpers' shared memory is sized for that"
+        pack = Pack(self.names.fresh("totals"), fold.dtype, (slot,))
+        states: States = {
+            each: (pack.rebuild([k * width + sum(lanes)]),) for k, each in enumerate(folds)
+        }
+        clear = For(slot, [Assign((pack,), identity_of(fold))], Binding.UNROLLED)
+        return [Declare(pack), clear], states, [self._join(fold, (pack,))]
+
+    def _join(self, fold: Reduction, state: tuple[Variable, ...]) -> ThreadReduce:
+        stride = self.per_block if self.teams.by_columns else 1
+        return ThreadReduce(fold.op, state, self.teams.size, stride)
 
     def _once_a_row(self, stores: Sequence[Store]) -> Body:
         if not stores:

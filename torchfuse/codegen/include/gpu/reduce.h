@@ -80,4 +80,63 @@ TF_INLINE State discrete_reduce(State state, State* shared, F combine) {
   return state;
 }
 
+// The same three for a pack of independent states, as a product has. They share their barriers,
+// and only a group's first thread gets the results. `shared` has PACK_SLOTS for each thread.
+constexpr int PACK_SLOTS = 8;
+
+template <int STRIDE, int SPAN, class T, int N, class F>
+TF_INLINE void fold_each(Pack<T, N>& states, F combine) {
+#pragma unroll
+  for (int k = 0; k < N; ++k) states[k] = fold_lanes<STRIDE, SPAN>(states[k], combine);
+}
+
+// Every EVERY-th of a group's THREADS holds a part. The group's slots lie STEP apart.
+template <int THREADS, int EVERY, int STEP, class T, int N, class F>
+TF_INLINE void fold_parts(Pack<T, N>& states, int rank, T* slots, F combine) {
+  constexpr int PARTS = THREADS / EVERY, BATCH = EVERY * PACK_SLOTS;
+#pragma unroll
+  for (int first = 0; first < N; first += BATCH) {
+    __syncthreads();
+    if (rank % EVERY == 0) {
+#pragma unroll
+      for (int k = 0; k < BATCH; ++k)
+        if (first + k < N) slots[(rank / EVERY * BATCH + k) * STEP] = states[first + k];
+    }
+    __syncthreads();
+    for (int k = rank; k < BATCH && first + k < N; k += THREADS) {  // a state for each thread
+      T whole = slots[k * STEP];
+      for (int part = 1; part < PARTS; ++part) whole = combine(whole, slots[(part * BATCH + k) * STEP]);
+      slots[k * STEP] = whole;
+    }
+    __syncthreads();
+    if (rank == 0) {
+#pragma unroll
+      for (int k = 0; k < BATCH; ++k)
+        if (first + k < N) states[first + k] = slots[k * STEP];
+    }
+  }
+}
+
+template <int WIDTH, class T, int N, class F>
+TF_INLINE Pack<T, N> warp_reduce(Pack<T, N> states, F combine) {
+  fold_each<1, WIDTH>(states, combine);
+  return states;
+}
+
+template <int WIDTH, class T, int N, class F>
+TF_INLINE Pack<T, N> block_reduce(Pack<T, N> states, T* shared, F combine) {
+  const int rank = threadIdx.x % WIDTH;
+  fold_each<1, TF_WARP>(states, combine);
+  fold_parts<WIDTH, TF_WARP, 1>(states, rank, shared + (threadIdx.x - rank) * PACK_SLOTS, combine);
+  return states;
+}
+
+template <int WIDTH, int ROWS, class T, int N, class F>
+TF_INLINE Pack<T, N> discrete_reduce(Pack<T, N> states, T* shared, F combine) {
+  constexpr int IN_WARP = WIDTH < TF_WARP ? TF_WARP / WIDTH : 1;
+  fold_each<WIDTH, TF_WARP>(states, combine);
+  fold_parts<ROWS, IN_WARP, WIDTH>(states, threadIdx.x / WIDTH, shared + threadIdx.x % WIDTH, combine);
+  return states;
+}
+
 }  // namespace tf
