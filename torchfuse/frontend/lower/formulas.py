@@ -95,7 +95,7 @@ def _apply(
     if any(0 not in survey.sizes.layout(result)[0] for result in wanted):
         shape = survey.sizes.layout(first)[0]
         names, target = builder.unused_names(node), survey.product_targets.get(device)
-        site = Site(shape, first.dtype, device, traced(args), names, target)
+        site = Site(shape, first.dtype, device, traced(args), names, target, builder.value)
         formulas = as_list(rule(site, *operands, **named))
         for key, x in site.intermediates.items():
             builder.compute(node, x.shape, x.body, contiguous_strides(x.shape), device, key)

@@ -11,6 +11,8 @@ from torchfuse.targets import CpuTarget, Target
 
 #: Up to this many rows, a product waits for its weights, whatever does the arithmetic.
 _FEW_ROWS = 8
+#: On a GPU, quantised weights pay for longer: the library needs them written out and read back.
+_ROWS_FOR_QUANTISED = 16
 #: On a GPU, a batch of matrices up to this size is bound by memory too.
 _TINY_SIDE = 16
 #: From this size on, MKL is near the arithmetic limit of Intel's cores.
@@ -25,6 +27,8 @@ class Dimensions:
     rows: Index
     columns: Index
     depth: Index
+    #: The rows or columns that meet an operand which is computed from fewer bytes than its own.
+    against_quantised: tuple[Index, ...] = ()
 
     def is_narrow(self, most: int) -> bool:
         """Whether one side is proven to be that short."""
@@ -39,10 +43,18 @@ def reason_for_library(size: Dimensions, dtype: torch.dtype, target: Target | No
         return None
     if isinstance(target, CpuTarget):
         return _on_cpu(size, dtype, target)
+    return _on_gpu(size)
+
+
+def _on_gpu(size: Dimensions) -> str | None:
     is_tiny = all(at_most(each, _TINY_SIDE) for each in (size.rows, size.columns, size.depth))
-    if not (is_tiny or size.is_narrow(_FEW_ROWS)):
-        return f"a product of more than {_FEW_ROWS} rows is faster in the vendor's library"
-    return None
+    saves_bytes = any(at_most(each, _ROWS_FOR_QUANTISED) for each in size.against_quantised)
+    if is_tiny or saves_bytes or size.is_narrow(_FEW_ROWS):
+        return None
+    many = f"more than {_FEW_ROWS} rows ({_ROWS_FOR_QUANTISED} with quantised weights)"
+    if isinstance(size.rows, int) and isinstance(size.columns, int):
+        return f"a product of {many} is faster in the vendor's library"
+    return f"it may have {many}, and is then faster in the vendor's library"
 
 
 def _on_cpu(size: Dimensions, dtype: torch.dtype, target: CpuTarget) -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -11,7 +12,13 @@ from torchfuse.frontend.rules.library import Dimensions, reason_for_library
 from torchfuse.frontend.rules.site import Site, known
 from torchfuse.frontend.rules.table import Unsupported, rule
 from torchfuse.ir.dtypes import math_dtype
-from torchfuse.ir.index import product
+from torchfuse.ir.graph import Computed, Value
+from torchfuse.ir.index import Index, product, typical
+from torchfuse.ir.scalar import Load
+from torchfuse.ir.term import find
+from torchfuse.torch_private import statically_known_true
+
+_DEQUANTISING_STEPS = 8
 
 
 def _product(
@@ -24,10 +31,15 @@ def _product(
     beta, alpha = known(beta, "beta"), known(alpha, "alpha")
     if alpha == 0:
         raise Unsupported("with alpha=0, it is the library that decides whether a NaN counts")
+    if site.on_gpu and not a.is_float:
+        raise Unsupported("on a GPU, it is the library that decides which integer products exist")
     *batch, rows, depth = a.shape
     is_vector = b.rank == 1
     columns = 1 if is_vector else b.shape[-1]
-    size = Dimensions(product(batch), rows, columns, depth)
+    left, right = (each.shape for each in site.traced[-2:])
+    m, n, k = _bounded(rows, left[-2]), _bounded(columns, right[-1]), _bounded(depth, left[-1])
+    met = [side for side, other in ((m, b), (n, a)) if _is_quantised(other, site)]
+    size = Dimensions(product(batch), m, n, k, tuple(met))
     if reason := reason_for_library(size, a.dtype, site.product_target):
         raise Unsupported(reason)
     # Narrow integers wrap to the same result, whether they do so at each step or at the end.
@@ -45,6 +57,27 @@ def _product(
         return total.to(site.dtype)
 
     return site.reduce("dot", a.to(wide) * b.to(wide), summed, keepdim=False, then=finish)
+
+
+def _bounded(size: Index, traced: Any) -> Index:
+    """A small number in place of a symbol that is proven not to pass it, as by `torch._check`."""
+    bounds = () if isinstance(size, int) else (2, 4, 8, 16)
+    return next((most for most in bounds if statically_known_true(traced <= most)), size)
+
+
+def _is_quantised(operand: Lazy, site: Site) -> bool:
+    """Whether a few pointwise steps make it from tensors that are much smaller than it is."""
+
+    def bytes_in(values: Iterable[Value]) -> int:
+        return sum(typical(product(each.shape)) * each.dtype.itemsize for each in values)
+
+    whole = sources = {site.value(load.buffer) for load in find(Load, [operand.body])}
+    for _ in range(_DEQUANTISING_STEPS):
+        steps = [each for each in sources if isinstance(each, Computed) and not each.reduction]
+        sources = sources.difference(steps) | {site.value(n) for each in steps for n in each.reads}
+        if 4 * bytes_in(sources) < 3 * bytes_in(whole):
+            return True
+    return False
 
 
 rule("mm.default bmm.default mv.default _int_mm.default")(_product)

@@ -11,6 +11,7 @@ import torch
 from torchfuse.frontend.rules.lazy import Lazy, lift, replaced
 from torchfuse.frontend.rules.table import Unsupported
 from torchfuse.ir import scalar
+from torchfuse.ir.graph import Value
 from torchfuse.ir.index import Index, product
 from torchfuse.ir.layout import Shape, contiguous_strides, coordinates, offset_at
 from torchfuse.ir.reducers import REDUCERS
@@ -30,6 +31,8 @@ class Site:
     names: Iterator[str]
     #: What matrix products are generated for; None if they all stay with the library.
     product_target: Target | None
+    #: The value that an operand's load names.
+    value: Callable[[str], Value]
     #: The formulas that the rule has named, in order. Each becomes a contiguous value.
     intermediates: dict[str, Lazy] = field(default_factory=dict)
 
