@@ -1,8 +1,9 @@
 """Torch's own OpInfo samples, through the backend.
 
-`python tests/opinfo.py [NAME...]` runs every pointwise and reduction entry in every real dtype,
-and prints the share that runs wholly in generated kernels. Importing OpInfo freezes
-`torch.backends`, so the test suite runs its slice in another process.
+`python tests/opinfo.py [NAME...]` runs every pointwise, reduction and product entry in every real
+dtype, and prints the share that runs wholly in generated kernels. The name `products` stands for
+all of those. Importing OpInfo freezes `torch.backends`, so the test suite runs its slice in another
+process.
 """
 
 import argparse
@@ -22,6 +23,10 @@ _BY_NAME = """
     masked_fill nn.functional.gelu nn.functional.layer_norm nn.functional.group_norm
     nn.functional.rms_norm nn.functional.leaky_relu nn.functional.hardswish nn.functional.softmin
 """.split()
+PRODUCTS = """
+    mm bmm mv addmm addmv baddbmm addbmm matmul __rmatmul__ nn.functional.linear einsum tensordot
+    inner outer dot vdot addr linalg.vecdot linalg.multi_dot
+""".split()
 _SPECIAL = re.compile("bessel|gamma|polynomial|airy|zeta|^(special.)?i[01]e?$")
 #: An infinity or NaN has no integer, and CUDA's conversion gives another than the CPU's.
 _CASTS_TO_INTEGER = ("byte", "char", "short", "int", "long")
@@ -30,8 +35,14 @@ _MOVES_NO_DATA = re.compile(r"aten::(empty|as_strided|view|alias|detach|lift_fre
 
 def entries():
     kinds = (info.UnaryUfuncInfo, info.BinaryUfuncInfo, info.ReductionOpInfo)
-    chosen = [op for op in info.op_db if isinstance(op, kinds) or op.name in _BY_NAME]
+    chosen = [op for op in info.op_db if isinstance(op, kinds) or op.name in _BY_NAME + PRODUCTS]
     return [op for op in chosen if "jiterator" not in op.name and "hash" not in op.name]
+
+
+def named(ops, names):
+    """All of them, if no name is given."""
+    names = [*names, *(PRODUCTS if "products" in names else ())]
+    return [op for op in ops if op.name in names or not names]
 
 
 def _samples(op, dtype, target, limit):
@@ -108,7 +119,7 @@ def main():
     settings = parser.parse_args()
     warnings.simplefilter("ignore")
     dtypes = [dtype for dtype, name in NAMES.items() if name in settings.dtypes]
-    ops = [op for op in entries() if op.name in settings.names or not settings.names]
+    ops = named(entries(), settings.names)
     failed, fused, counted = 0, 0, 0
     for op in ops[settings.slice[0] :: settings.slice[1]]:
         torch.manual_seed(0)

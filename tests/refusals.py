@@ -3,7 +3,8 @@
 `python tests/refusals.py [NAME...]` takes each OpInfo entry that reaches an op with a rule or a
 decomposition. It runs the entry's error inputs. It also records the ATen calls that the entry's
 samples make, forward and backward, and spoils one argument at a time: a shape, a dtype or a number.
-Unspoiled, each call must still be fused, with static and with dynamic shapes.
+Unspoiled, each call must still be fused, with static and with dynamic shapes. The name
+`products` stands for every entry of a matrix product.
 """
 
 import argparse
@@ -18,6 +19,7 @@ from itertools import compress
 import torch
 from functorch.compile import aot_function, make_boxed_func
 from harness import compiled
+from opinfo import named
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -220,7 +222,7 @@ def main():
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
     logging.disable()  # Torch logs each error of a fake tensor.
-    entries = [each for each in op_db if each.name in settings.names or not settings.names]
+    entries = named(op_db, settings.names)
     seen, counts = set(), Counter(faults=0)
     for entry in entries[settings.slice[0] :: settings.slice[1]]:
         torch.manual_seed(0)

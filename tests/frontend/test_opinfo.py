@@ -8,22 +8,25 @@ import pytest
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize(
-    ("target", "first", "step"), [("cpu", 0, 8), ("cpu", 4, 8), ("cuda:sm_90", 2, 16)]
-)
-def test_a_slice_of_opinfo_agrees_with_eager(target, first, step):
-    arguments = ["--target", target, "--slice", str(first), str(step), "--samples", "2"]
-    command = [
-        sys.executable,
-        ROOT / "tests/opinfo.py",
-        *arguments,
-        "--dtypes",
-        "f32",
-        "bf16",
-        "i32",
-    ]
+def share_fused(*arguments):
+    command = [sys.executable, ROOT / "tests/opinfo.py", *arguments, "--samples", "2"]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
     done = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
     fused, _, counted = done.stdout.splitlines()[-1].split()[3:6]
-    assert int(fused) >= 0.75 * int(counted) > 0
+    return int(fused) / int(counted)
+
+
+@pytest.mark.parametrize(
+    ("target", "first", "step"), [("cpu", 0, 8), ("cpu", 4, 8), ("cuda:sm_90", 2, 16)]
+)
+def test_a_slice_of_opinfo_agrees_with_eager(target, first, step):
+    arguments = ["--target", target, "--slice", str(first), str(step)]
+    assert share_fused(*arguments, "--dtypes", "f32", "bf16", "i32") >= 0.75
+
+
+@pytest.mark.parametrize(
+    ("target", "names"), [("cpu", "addmm addmv addbmm einsum"), ("cuda:sm_90", "baddbmm mv")]
+)
+def test_some_products_agree_with_eager(target, names):
+    assert share_fused(*names.split(), "--target", target, "--dtypes", "f32", "i32") == 1

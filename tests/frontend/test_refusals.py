@@ -127,9 +127,9 @@ def test_a_gpu_takes_numbers_beyond_float16_where_eager_does():
     assert torch.equal(got, HALF)
 
 
-@pytest.mark.parametrize("first", [3, 41])
-def test_a_slice_of_opinfo_is_refused_as_in_eager(first):
-    command = [sys.executable, ROOT / "tests/refusals.py", "--slice", str(first), "90"]
+@pytest.mark.parametrize("arguments", ["--slice 3 90", "--slice 41 90", "mv"])
+def test_a_slice_of_opinfo_is_refused_as_in_eager(arguments):
+    command = [sys.executable, ROOT / "tests/refusals.py", *arguments.split()]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
     done = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
