@@ -79,6 +79,7 @@ def index_at(index, point):
 _OPS = {
     "add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv,
     "exp_nonpositive": math.exp, "sum": sum, "max": max, "peak": max,
+    "multiply_add": lambda a, b, c: a * b + c,
 }  # fmt: skip
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 from corpus import CORPUS, run
+from exact import exactly, for_each, integers, one_of_each_schedule
 from random_programs import check_seeds
 
 import torchfuse
@@ -45,6 +46,16 @@ def test_kernels_agree_with_eager(target, use):
     for name in SAMPLE:
         run(name, "cpu")
     check_seeds(range(200, 210))
+
+
+@pytest.mark.parametrize("target", other_targets(), ids=lambda each: f"{each.vector_bytes} bytes")
+def test_products_agree_with_eager(target, use):
+    """NEON and AVX-512 have 32 registers, and so larger tiles."""
+    use(replace(target, vector_registers=16 if target.vector_bytes == 32 else 32))
+    function = for_each(lambda a, b: (a @ b.float()).relu())
+    calls = one_of_each_schedule()
+    calls[1] = calls[1][0], integers(*calls[1][1].t().shape).t()
+    exactly(function, calls, kernels=4)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler")
