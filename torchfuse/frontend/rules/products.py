@@ -29,8 +29,10 @@ def _product(
     A batch that the result lacks is summed too.
     """
     beta, alpha = known(beta, "beta"), known(alpha, "alpha")
-    if alpha == 0:
-        raise Unsupported("with alpha=0, it is the library that decides whether a NaN counts")
+    # Such a scale is zero once it is rounded, or makes a NaN of a sum that has no terms.
+    least = torch.finfo(torch.float32).tiny
+    if not least <= abs(alpha) < torch.inf or 0 < abs(beta) < least:
+        raise Unsupported(f"with {alpha=} and {beta=}, the library decides whether a NaN counts")
     if site.on_gpu and not a.is_float:
         raise Unsupported("on a GPU, it is the library that decides which integer products exist")
     *batch, rows, depth = a.shape
