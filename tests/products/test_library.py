@@ -15,7 +15,7 @@ VNNI = {**AMD, "avx512_vnni": True}
 AMX = {**INTEL, "avx512_vnni": True, "amx_bf16": True}
 ARM = {"neon": True}
 GRAVITON = {**ARM, "bf16": True, "i8mm": True}
-LARGE, MEDIUM, FEW_ROWS = (2048, 2048, 2048), (128, 256, 256), (4, 2048, 2048)
+LARGE, MEDIUM, FEW_ROWS = (1024, 1024, 1024), (128, 256, 256), (4, 1024, 1024)
 MKL, UNITS = "on an Intel CPU, MKL", "this CPU's matrix instructions"
 
 
