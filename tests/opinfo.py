@@ -16,7 +16,7 @@ from harness import TOLERANCES, compiled, device_of
 from torch.testing._internal import common_methods_invocations as info
 from torch.utils import _pytree as pytree
 
-from torchfuse.ir.dtypes import NAMES
+from torchfuse.ir.dtypes import FLOAT8, NAMES
 
 _BY_NAME = """
     where clamp lerp addcmul addcdiv softmax log_softmax logsumexp var_mean std_mean max min aminmax
@@ -113,7 +113,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--target", default="cpu")
-    parser.add_argument("--dtypes", nargs="+", default=list(NAMES.values()), choices=NAMES.values())
+    computed = [name for dtype, name in NAMES.items() if dtype not in FLOAT8]
+    parser.add_argument("--dtypes", nargs="+", default=computed, choices=NAMES.values())
     parser.add_argument("--samples", type=int, default=1000, help="at most, for each dtype")
     parser.add_argument("--slice", type=int, nargs=2, default=(0, 1), metavar=("FIRST", "STEP"))
     settings = parser.parse_args()
