@@ -89,5 +89,4 @@ def test_generation_gives_eagers_tokens_without_recompiling(cache):
     assert counter.frame_count <= 3
     names = Counter(event.name for event in trace.events())
     assert sum(count for name, count in names.items() if name.startswith("torchfuse::")) > 14
-    if cache == "static":
-        assert names["aten::index_copy_"] + names["aten::index_put_"] >= 14
+    assert names["aten::index_copy_"] + names["aten::index_put_"] == 0

@@ -12,6 +12,7 @@ from torch import fx
 from torchfuse import torch_private
 from torchfuse.frontend.memory import Aliasing
 from torchfuse.frontend.passes import streams
+from torchfuse.frontend.passes.scatters import scatters_into
 from torchfuse.torch_private import min_cut_rematerialization_partition, pass_of, pin_to_pass
 
 aten = torch.ops.aten
@@ -62,9 +63,12 @@ def _save_old_values(forward: fx.GraphModule, results: int, updated: set[str]) -
     """Saves a copy of each updated input that backward needs.
 
     Torch would save the input itself, or a view of it, and backward would read the new value.
+    The result of a scatter into an input will be that input too, which the next call changes.
     """
     graph = forward.graph
     owner = Aliasing(graph).owner
+    copies = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    updated = updated | {each.name for copy in copies for each in scatters_into(copy)}
     [output] = graph.find_nodes(op="output")
     outputs = list(output.args[0])
     for k, saved in enumerate(outputs[results:], results):

@@ -13,6 +13,7 @@ import sympy
 import torch
 from functorch.compile import aot_function, make_boxed_func, min_cut_rematerialization_partition
 from torch._decomp import get_decompositions
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.graph_bytecode_inputs import get_external_object_by_index
 from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
@@ -266,6 +267,12 @@ def pass_of(node: torch.fx.Node) -> str | None:
     return {"is_forward": "forward", "is_backward": "backward"}.get(
         node.meta.get("partitioner_tag", "")
     )
+
+
+def fake_call(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Runs an op on traced tensors as tracing does, so that symbolic sizes stay symbolic."""
+    with enable_python_dispatcher():
+        return op(*args, **kwargs)
 
 
 def annotate_as_clone(node: torch.fx.Node, original: torch.fx.Node) -> None:

@@ -103,7 +103,7 @@ def test_a_static_cache_is_updated_in_place():
 
     inputs = randn(2, 500, 8), torch.tensor([3]), randn(2, 1, 8)
     report = torchfuse.explain(function)(*fresh(inputs))
-    assert [each.op for each in report.fallbacks] == ["aten.index_put_.default"]
+    assert not report.fallbacks
     assert sum(kernel.bytes_moved for kernel in report.kernels) < 1.1 * inputs[0].nbytes
     check(function, *inputs, aten=None)
 

@@ -23,6 +23,8 @@ from torchfuse.torch_private import make_boxed_func, pytree, traced_value
 
 #: These read only a part of their first operand.
 _LOOKUPS = ("embedding", "gather", "index", "index_select", "unsafe_index")
+#: These write their last operand to a part of the first.
+_INDEXED_WRITES = ("index_copy_", "index_put_")
 
 
 def explain(function: Callable[..., Any], **options: Any) -> Callable[..., Report]:
@@ -71,11 +73,11 @@ def _describe(report: Report, title: str, translation: Translation) -> None:
         entry: KernelReport | Fallback | None = None
         match step:
             case Launch(partition=partition):
-                reads, made = partition.operands, partition.results
+                reads, made = partition.operands, plan.graph.made_with(partition.results)
                 report.kernels.append(entry := _kernel(translation, step, counted))
             case Invoke(call=call):
                 reads = tuple(call.reads)
-                made = tuple(value.name for value in plan.graph.results_of(call))
+                made = [value.name for value in plan.graph.results_of(call)]
                 if call.reason:
                     entry = Fallback(op_name(call.origin), call.reason, source_line(call.origin))
                     report.fallbacks.append(entry)
@@ -128,6 +130,8 @@ def _traffic(node: fx.Node) -> int:
     operands = [size for each in node.all_input_nodes for size in _sizes(each)]
     if short(op_name(node)) in _LOOKUPS:
         operands[0] = min(operands[0], results)
+    if short(op_name(node)) in _INDEXED_WRITES:
+        operands[0], results = 0, operands[-1]
     return sum(operands) + results
 
 

@@ -16,8 +16,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from torchfuse.ir.graph import Call, Computed, External, Graph, Value, View
-from torchfuse.ir.layout import Shape, coordinates, offset_at
+from torchfuse.ir.graph import Call, Computed, External, Graph, Value, View, Write
+from torchfuse.ir.index import Index
+from torchfuse.ir.layout import Shape, contiguous_strides, coordinates, offset_at
 from torchfuse.ir.scalar import Load, Scalar
 from torchfuse.torch_private import assert_scalar, expression_of
 
@@ -156,6 +157,25 @@ class Builder:
         self._append(value)
         return value
 
+    def write(self, origin: fx.Node, shape: Shape, body: Scalar, old: Value, place: Index) -> Value:
+        """Adds a write to part of `old`, and gives what that memory holds afterwards."""
+        name = next(self.unused_names(origin))
+        self._graph.values[name] = value = Write(
+            name=name,
+            dtype=old.dtype,
+            device=old.device,
+            shape=shape,
+            strides=contiguous_strides(shape),
+            origin=origin,
+            overwrites=old.name,
+            memory=old.memory,
+            body=body,
+            place=place,
+        )
+        self._append(value)
+        self.record_write(value, old.memory)
+        return self.written_by(value, old)
+
     def add_call(
         self, origin: fx.Node, reason: str | None, memories: Iterable[str], is_barrier: bool
     ) -> Call:
@@ -178,21 +198,22 @@ class Builder:
         node.after += tuple(name for name in earlier if name != node.name)
         self._last_write[memory] = node.name
 
-    def written_by(self, call: Call, old: Value) -> None:
-        """Adds a new value for what `call` leaves in the memory of `old`."""
+    def written_by(self, node: Call | Write, old: Value) -> Value:
+        """Adds a new value for what `node` leaves in the memory of `old`."""
         new = External(
-            name=next(self.unused_names(call.origin)),
+            name=next(self.unused_names(node.origin)),
             dtype=old.dtype,
             device=old.device,
             shape=old.shape,
             strides=old.strides,
-            origin=call.origin,
+            origin=node.origin,
             overwrites=old.name,
             memory=old.memory,
-            call=call.name,
+            call=node.name,
         )
         self.add_external(new)
         self._successor[old.name] = new.name
+        return new
 
     def overwrite(self, value: Computed, old: Value) -> None:
         """Moves `value` into the memory of `old`, which `can_overwrite` must allow."""

@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from torchfuse.fusion.dependencies import Contraction, Unit, connect, disconnect, in_order
 from torchfuse.fusion.pattern import Pattern
-from torchfuse.ir.graph import Call, External, Graph
+from torchfuse.ir.graph import Call, Graph
 
 
 class Units:
@@ -18,14 +18,11 @@ class Units:
         #: The kernels that read each value from memory.
         self.readers: dict[str, set[Unit]] = defaultdict(set)
         self._written = {value.memory for value in graph.values.values() if value.overwrites}
-        made_by_call = defaultdict(list)
-        for value in graph.values.values():
-            if isinstance(value, External):
-                made_by_call[value.call].append(value.name)
         for rank, node in enumerate(graph.nodes):
             if isinstance(node, Call):
                 unit = Unit(rank, call=node)
-                self.maker.update(dict.fromkeys([node.name, *made_by_call[node.name]], unit))
+                made = (value.name for value in graph.results_of(node))
+                self.maker.update(dict.fromkeys([node.name, *made], unit))
                 if self.calls:
                     connect(self.calls[-1], unit)
                 self.calls.append(unit)
@@ -47,7 +44,7 @@ class Units:
         for pattern in patterns:
             for name in pattern.operands:
                 self.readers[name].add(unit)
-            for name in pattern.homes:
+            for name in self.graph.made_with(pattern.homes):
                 self.maker[name] = unit
 
     def merge(self, contraction: Contraction, *patterns: Pattern) -> None:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import operator
-from collections import defaultdict
 from dataclasses import dataclass
 
 import torch
 from torch import fx
 
 from torchfuse.fusion.plan import FusionPlan, Partition
-from torchfuse.ir.graph import Call, External, View
+from torchfuse.ir.graph import Call, View
 
 
 @dataclass(frozen=True)
@@ -27,17 +26,14 @@ class Subgraph:
 
 def subgraphs(plan: FusionPlan) -> dict[Partition, Subgraph]:
     graph = plan.graph
-    made_by: dict[str | None, list[str]] = defaultdict(list)
-    for value in graph.values.values():
-        if isinstance(value, External) or 0 in value.shape:
-            made_by[getattr(value, "call", None)].append(value.name)
-    in_memory = set(made_by[None])
+    in_memory = {value.name for value in graph.inputs}
+    in_memory.update(name for name, value in graph.values.items() if 0 in value.shape)
     called = {unit.origin for unit in plan.units if isinstance(unit, Call)}
     order = {node: k for k, node in enumerate(graph.module.graph.nodes)}
     found = {}
     for partition in plan.units:
         if isinstance(partition, Call):
-            in_memory.update(made_by[partition.name])
+            in_memory.update(value.name for value in graph.results_of(partition))
             continue
         roots = list(dict.fromkeys(graph.values[name].origin for name in partition.results))
         inputs: dict[fx.Node, View | None] = {}
@@ -54,7 +50,7 @@ def subgraphs(plan: FusionPlan) -> dict[Partition, Subgraph]:
                     stack.append(node)
         inputs = {node: inputs[node] for node in sorted(inputs.keys() - ops, key=order.__getitem__)}
         found[partition] = _copied(plan, partition, inputs, sorted(ops, key=order.__getitem__))
-        in_memory.update(partition.results)
+        in_memory.update(graph.made_with(partition.results))
     return found
 
 
@@ -71,7 +67,7 @@ def _copied(
         origin = plan.graph.values[name].origin
         lowered = plan.graph.lowered[origin]
         for k, view in enumerate(lowered if isinstance(lowered, list) else [lowered]):
-            if view and view.base == name:
+            if view and view.base in plan.graph.made_with([name]):
                 outputs.append((origin, view))
                 returned.append(copies[origin])
                 if isinstance(lowered, list):

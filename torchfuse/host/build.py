@@ -17,7 +17,7 @@ from torchfuse.fusion.plan import FusionPlan, Partition
 from torchfuse.host import steps
 from torchfuse.host.lifetimes import with_frees
 from torchfuse.host.steps import HostProgram, Operand, Step, Strided, Symbolic, Variable, Zeros
-from torchfuse.ir.graph import Call, Computed, External, Graph, View
+from torchfuse.ir.graph import Call, Computed, External, Graph, View, Write
 from torchfuse.kernel.build import Kernel
 from torchfuse.runtime.verify import Verifier
 from torchfuse.torch_private import expression_of, is_fake, is_synthetic_base
@@ -134,7 +134,8 @@ class _Builder:
     ) -> None:
         inputs = self._take_snapshots(partition, verifier) if verifier else ()
         for name in partition.results:
-            self.holders[name] = self._memory_for(self.graph.computed(name))
+            memory = self._memory_for(self.graph.computed(name))
+            self.holders.update(dict.fromkeys(self.graph.made_with([name]), memory))
         arguments = {name: self.holders[name] for name in names}
         self.steps.append(steps.Launch(partition, kernel, arguments, verifier))
         if verifier:
@@ -158,7 +159,7 @@ class _Builder:
         if value.name not in self.reused:
             return self._define(steps.Allocate, value.name, value)
         old = self.graph.values[self.reused[value.name]]
-        if (old.shape, old.strides) == (value.shape, value.strides):
+        if isinstance(value, Write) or (old.shape, old.strides) == (value.shape, value.strides):
             return self.holders[old.name]
         return self._alias(value.name, Strided(self.holders[old.name], value.shape, value.strides))
 

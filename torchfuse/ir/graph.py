@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -43,9 +43,9 @@ class Value:
 
 @dataclass(eq=False, kw_only=True)
 class External(Value):
-    """An input of the graph, or the result of a call."""
+    """An input of the graph, or the result of a call or of a `Write`."""
 
-    #: The call that makes it, if any, and its place if that call has several results.
+    #: The node that makes it, if any, and its place if that call has several results.
     call: str | None = None
     position: tuple[int, ...] = ()
     #: A Python number, or a 0-d CPU tensor read on a GPU: kernels take it by value.
@@ -62,7 +62,7 @@ class Computed(Value):
 
     @cached_property
     def loads(self) -> list[Load]:
-        return find(Load, [self.body])
+        return find(Load, [self.body, self.offset])
 
     @cached_property
     def reads(self) -> list[str]:
@@ -92,6 +92,24 @@ class Computed(Value):
     def __str__(self) -> str:
         place = f" in {self.overwrites}" if self.overwrites else ""
         return f"{self.signature()}{place} = {self.body}"
+
+
+@dataclass(eq=False, kw_only=True)
+class Write(Computed):
+    """New elements for part of the value that it overwrites. No formula reads it: later ones read
+    its one result, which is all of that memory after the write.
+    """
+
+    overwrites: str
+    #: Where each element goes, in `coordinates(shape)`. No two go to one place.
+    place: Index
+
+    @cached_property
+    def offset(self) -> Index:
+        return self.place
+
+    def __str__(self) -> str:
+        return f"{self.signature()} in {self.overwrites}[{self.place}] = {self.body}"
 
 
 @dataclass(frozen=True)
@@ -150,9 +168,14 @@ class Graph:
         assert isinstance(value, Computed), name
         return value
 
-    def results_of(self, call: Call) -> list[External]:
-        """The values that a call makes, with those that it writes in place."""
-        return self._made_by.get(call.name, [])
+    def results_of(self, node: Computed | Call) -> list[External]:
+        """The values that a call or a `Write` makes, with those that a call writes in place."""
+        return self._made_by.get(node.name, [])
+
+    def made_with(self, names: Iterable[str]) -> list[str]:
+        """Those computed values, and the results of the writes among them."""
+        values = map(self.computed, names)
+        return [each.name for value in values for each in (value, *self.results_of(value))]
 
     @property
     def inputs(self) -> list[External]:

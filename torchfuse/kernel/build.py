@@ -99,7 +99,7 @@ def _role_of_operand(value: Value, device: torch.device) -> Role:
 def _section(pattern: Pattern, results: tuple[str, ...], buffers: Mapping[str, Buffer]) -> Section:
     inline = _Inliner(pattern, buffers)
     stores = [
-        Store(buffers[name], home.offset, inline(Load(name, home.offset, home.value.dtype)))
+        Store(buffers[name], inline(home.offset), inline(Load(name, home.offset, home.value.dtype)))
         for name in results
         if (home := pattern.homes.get(name))
     ]
@@ -120,7 +120,9 @@ class _Inliner:
         self._formulas: dict[Term, Scalar] = {}
         self._done: dict[Term, Any] = {}
 
-    def __call__(self, root: Scalar) -> Scalar:
+    def __call__(self, root: Any) -> Any:
+        if not isinstance(root, Term):
+            return root
         done = self._done
         stack: list[Any] = [root]
         while stack:

@@ -13,7 +13,7 @@ from torchfuse.errors import TorchfuseError
 from torchfuse.frontend.builder import whole
 from torchfuse.fusion.subgraph import Subgraph
 from torchfuse.host.steps import Launch
-from torchfuse.ir.graph import Graph, Value, View
+from torchfuse.ir.graph import Graph, Value, View, Write
 from torchfuse.runtime.tensors import allocate, conform, materialize
 from torchfuse.runtime.verify import snapshot
 from torchfuse.torch_private import are_simply_plain, is_intercepted, reinterpret
@@ -47,6 +47,7 @@ class FusedKernel(nn.Module):
         self._run = run
         self._reference = subgraph
         self._results = [graph.values[name] for name in partition.results]
+        self._made = {name: graph.made_with([name]) for name in partition.results}
         needed = [*partition.operands, *(view.base for view in subgraph.inputs.values() if view)]
         needed += [value.overwrites for value in self._results if value.overwrites]
         self.operands = {name: graph.values[name] for name in needed}
@@ -67,6 +68,10 @@ class FusedKernel(nn.Module):
             else:
                 copies[placeholder] = bases.get(f"{node.name}.number", node.meta["val"])
         results: Any = copy.graph_copy(module.graph, copies)
+        # An op that writes through a view gives that view, and the kernel gives the whole tensor.
+        wholes = {v.origin: bases[v.overwrites] for v in self._results if isinstance(v, Write)}
+        origins = (origin for origin, _ in self._reference.outputs)
+        results = tuple(map(wholes.get, origins, results))
         copy.output(results[0] if len(results) == len(self._results) == 1 else results)
         return fx.GraphModule(nn.Module(), copy)
 
@@ -84,7 +89,7 @@ class FusedKernel(nn.Module):
                 values[name] = conform(plain, value.shape, value.strides, value.dtype)
         for value in self._results:
             if value.overwrites:
-                values[value.name] = values[value.overwrites]
+                values |= dict.fromkeys(self._made[value.name], values[value.overwrites])
                 torch.autograd.graph.increment_version(values[value.name])
             else:
                 values[value.name] = allocate(value.shape, value.strides, value.dtype, value.device)

@@ -11,7 +11,7 @@ from torch import fx
 
 from torchfuse.frontend import memory
 from torchfuse.frontend.builder import Builder
-from torchfuse.frontend.lower import calls, copies, formulas, views
+from torchfuse.frontend.lower import calls, copies, formulas, views, writes
 from torchfuse.frontend.lower.survey import Survey
 from torchfuse.frontend.passes import streams
 from torchfuse.frontend.passes.scatters import scatter_in_place
@@ -66,6 +66,8 @@ def _lower_op(node: fx.Node, survey: Survey, builder: Builder) -> Any:
         raise Unsupported("random numbers come from eager's generator")
     if op is torch.ops.aten.copy_.default:
         return copies.lower_copy(node, survey, builder)
+    if op in writes.WRITES:
+        return writes.lower_write(node, survey, builder)
     if memory.is_view(node):
         results = views.lower_view(node, survey, builder)
     elif memory.written(node):

@@ -88,7 +88,7 @@ def _apply(
         raise Unsupported("its result is pinned, or is nothing")
     first, device = wanted[0], wanted[0].device
     operands, named = fx.map_arg(
-        (args, node.kwargs), lambda each: _operand(each, device, survey, builder)
+        (args, node.kwargs), lambda each: operand_of(each, device, survey, builder)
     )
     assumptions = validity.require(node, name, traced(args), first)
     formulas: list[Any] = [None] * len(results)
@@ -116,7 +116,7 @@ def _require_own_layout(result: Tensor, survey: Survey) -> None:
         raise Unsupported("its result keeps the gaps or overlaps of its input")
 
 
-def _operand(node: fx.Node, device: torch.device, survey: Survey, builder: Builder) -> Any:
+def operand_of(node: fx.Node, device: torch.device, survey: Survey, builder: Builder) -> Any:
     """What a rule gets for `node`: a plain number, an index for a size, and otherwise a `Lazy`."""
     operand = traced(node)
     if isinstance(operand, torch.SymInt):

@@ -1,44 +1,210 @@
-"""Makes a scatter into an input write in place, so that a large cache is not copied."""
+"""Makes the scatters into an input write in place, so that a large cache is not copied.
+
+Tracing turns `x[0, 1:] = y` into a scatter for each view, from the inside out, and ends with a copy
+of the last result to `x`. This turns them back into writes through views of `x`.
+"""
 
 from __future__ import annotations
 
-import torch
-from torch import fx
+from collections.abc import Iterator
+from typing import Any
 
-from torchfuse.frontend.memory import Aliasing, is_aten
-from torchfuse.torch_private import traced
+import torch
+from torch import Tensor, fx
+
+from torchfuse.frontend.memory import aliased, is_aten, written
+from torchfuse.torch_private import annotate_as_clone, fake_call, traced, traced_value
 
 aten = torch.ops.aten
 
-_SCATTERS = """
+#: Each replaces the elements of one view of its first operand.
+_VIEWS: dict[Any, Any] = {
+    aten.slice_scatter.default: aten.slice.Tensor,
+    aten.select_scatter.default: aten.select.int,
+    aten.diagonal_scatter.default: aten.diagonal.default,
+    aten.copy.default: aten.alias.default,
+}
+#: Each has a variant that writes in place.
+_INDEXED = """
     index_put index_copy index_add index_fill scatter scatter_add scatter_reduce
 """.split()
 
 
 def scatter_in_place(graph: fx.Graph) -> None:
-    """Turns `x.copy_(index_put(x, ...))` into `x.index_put_(...)` where nothing can tell."""
-    copies = graph.find_nodes(op="call_function", target=aten.copy_.default)
-    if not copies:
-        return
-    aliasing = Aliasing(graph)
-    position = {node: k for k, node in enumerate(graph.nodes)}
-    for copy in copies:
-        target, update = copy.args[:2]
-        if not (is_aten(update) and update.target.overloadpacket.__name__ in _SCATTERS):
+    """Only where nothing can tell, such as a later reader of the old contents."""
+    for copy in graph.find_nodes(op="call_function", target=aten.copy_.default):
+        if scatters := scatters_into(copy):
+            target, last = copy.args[:2]
+            places = _places(target, scatters)
+            if places and _same(places[last], traced(target)) and _unseen(copy, places, scatters):
+                _rewrite(places, scatters)
+                copy.replace_all_uses_with(last)
+                graph.erase_node(copy)
+
+
+def scatters_into(copy: Any) -> dict[fx.Node, bool]:
+    """Those that end in this `copy_` to an input, and whether each of them writes."""
+    target, last = copy.args[:2]
+    found = _scatters_between(target, last) if target.op == "placeholder" else {}
+    return found if any(each.target is not aten.copy.default for each in found) else {}
+
+
+def _is_scatter(node: Any) -> bool:
+    is_op = isinstance(node, fx.Node) and is_aten(node)
+    return is_op and (node.target in _VIEWS or node.target.overloadpacket.__name__ in _INDEXED)
+
+
+def _owner(node: Any) -> Any:
+    while isinstance(node, fx.Node) and (source := aliased(node)) and not written(node):
+        node = source
+    return node
+
+
+def _scatters_between(start: fx.Node, end: Any) -> dict[fx.Node, bool]:
+    """Those that make `end` from a view of `start`; none if it is made in another way.
+
+    One that only puts back a view that others have written does not write.
+    """
+    chain = []
+    node, start = _owner(end), _owner(start)
+    while node is not start:
+        if not _is_scatter(node) or str(traced(node).numel()) != str(traced(end).numel()):
+            return {}
+        chain.append(node)
+        node = _owner(node.args[0])
+    found: dict[fx.Node, bool] = {}
+    for node in chain:
+        inner = _scatters_between(*node.args[:2]) if node.target in _VIEWS else {}
+        found |= inner | {node: not inner}
+    return found
+
+
+def _places(target: fx.Node, scatters: dict[fx.Node, bool]) -> dict[fx.Node, Any]:
+    """What each scatter and each view would be as a view of `target`; nothing if one cannot be."""
+    places = {target: traced(target)}
+    for node in sorted({*_views_of(target), *(v for each in scatters for v in _views_of(each))}):
+        if node is target:
             continue
-        operands: list[fx.Node] = []
-        fx.map_arg((update.args[1:], update.kwargs), operands.append)
-        later = [user for user in aliasing.users[target] if position[user] > position[update]]
-        if (
-            update.args[0] is target
-            and target.op == "placeholder"
-            and all(user is copy or user.op == "output" for user in later)
-            and all(aliasing.owner[each] is not target for each in operands)
-            and target not in aliasing.hidden
-            and aliasing.is_private(update)
-            and str(traced(update).stride()) == str(traced(target).stride())
-        ):
-            name, overload = update.target.__name__.split(".")
-            update.target = getattr(getattr(aten, name + "_"), overload)
-            copy.replace_all_uses_with(update)
-            graph.erase_node(copy)
+        source: Any = node.args[0]
+        if node in scatters:
+            places[node] = places[source]
+            if node.target in _VIEWS and not _fits(node, places, scatters[node]):
+                return {}
+        elif _same(places[source], traced(source)):
+            places[node] = traced(node)
+        else:
+            places[node] = _view(node.target, places[source], node.args[1:], node.kwargs)
+            if places[node] is None:
+                return {}
+    return places
+
+
+def _views_of(node: fx.Node) -> Iterator[fx.Node]:
+    yield node
+    for user in node.users:
+        if aliased(user) is node and not written(user):
+            yield from _views_of(user)
+
+
+def _view(op: Any, base: Any, args: Any, kwargs: Any) -> Any:
+    """None if it depends on data, or if `base` has no such view."""
+    args, kwargs = traced((args, kwargs))
+    if any(isinstance(each, torch.SymInt) and traced_value(each) is None for each in args):
+        return None
+    try:
+        return fake_call(op, base, *args, **kwargs)
+    except (RuntimeError, IndexError, ValueError):
+        return None
+
+
+def _arguments_of_view(scatter: fx.Node) -> tuple[Any, Any]:
+    return ((), {}) if scatter.target is aten.copy.default else (scatter.args[2:], scatter.kwargs)
+
+
+def _replaced_by(scatter: fx.Node, places: dict[fx.Node, Any]) -> Any:
+    return _view(_VIEWS[scatter.target], places[scatter], *_arguments_of_view(scatter))
+
+
+def _fits(scatter: Any, places: dict[fx.Node, Any], writes: bool) -> bool:
+    region, new = _replaced_by(scatter, places), scatter.args[1]
+    if region is None or not writes:
+        return region is not None and _same(region, places[new])
+    # `copy_` would broadcast what a scatter refuses.
+    return scatter.target is aten.copy.default or str(region.shape) == str(traced(new).shape)
+
+
+def _same(a: Any, b: Any) -> bool:
+    """Whether two tensors lie alike in their memory. Comparing text adds no guard."""
+
+    def layout(x: Any) -> Any:
+        if not isinstance(x, Tensor):
+            return [*map(layout, x)]
+        steps = [(str(n), str(step)) for n, step in zip(x.shape, x.stride(), strict=True)]
+        return (
+            [each for each in steps if each[0] != "1"],
+            x.dtype,
+            str((x.shape, x.storage_offset())),
+        )
+
+    return a is b or layout(a) == layout(b)
+
+
+def _unseen(copy: fx.Node, places: dict[fx.Node, Any], scatters: dict[fx.Node, bool]) -> bool:
+    """Whether each tensor is read only before the next write, and by no op that may keep it."""
+    target = copy.args[0]
+    now, version = 0, {target: 0}
+    for node in sorted({user for each in places for user in each.users}):
+        operands = [each for each in node.all_input_nodes if each in places]
+        if node in places and node not in scatters:
+            version[node] = version[node.args[0]]
+            continue
+        if node is copy or scatters.get(node) is False:
+            operands = [node.args[1]]  # type: ignore[list-item]
+        elif node.op == "output":
+            operands = [each for each in operands if _owner(each) is not target]
+        elif not is_aten(node) or any(each in places for each in written(node)):
+            return False
+        if any(version[each] != now for each in operands):
+            return False
+        # What a program copies to an input stays a tensor of its own, so that counts as a write.
+        now += node in scatters and (scatters[node] or node.target is aten.copy.default)
+        version[node] = now
+    return True
+
+
+def _rewrite(places: dict[fx.Node, Any], scatters: dict[fx.Node, bool]) -> None:
+    """Each scatter becomes an alias of its first operand, after the write that it stands for."""
+    for node, place in places.items():
+        node.meta["val"] = place
+    for node in sorted(scatters):
+        if scatters[node]:
+            with node.graph.inserting_before(node):
+                _add_write(node, places)
+        node.target, node.args, node.kwargs = aten.alias.default, node.args[:1], {}
+
+
+def _add_write(scatter: Any, places: dict[fx.Node, Any]) -> None:
+    def add(op: Any, result: Any, args: Any, kwargs: Any) -> fx.Node:
+        node = scatter.graph.call_function(op, args, kwargs)
+        node.meta = scatter.meta | {"val": result}
+        return node
+
+    def apart(operand: fx.Node) -> fx.Node:
+        """The write must not change what it has yet to read."""
+        if operand not in places:
+            return operand
+        clone = add(aten.clone.default, None, (operand,), {})
+        annotate_as_clone(clone, operand)
+        return clone
+
+    base, new = scatter.args[:2]
+    if scatter.target not in _VIEWS:
+        name, overload = scatter.target.__name__.split(".")
+        args, kwargs = fx.map_arg((scatter.args[1:], scatter.kwargs), apart)
+        add(getattr(getattr(aten, name + "_"), overload), places[scatter], (base, *args), kwargs)
+        return
+    region = _replaced_by(scatter, places)
+    if not (new in places and _same(places[new], region)):  # As after `x[0] += y`.
+        args, kwargs = _arguments_of_view(scatter)
+        view = add(_VIEWS[scatter.target], region, (base, *args), kwargs)
+        add(aten.copy_.default, region, (view, apart(new)), {})

@@ -30,7 +30,7 @@ MAX_PIECES = 32
 
 rule("clone _to_copy lift_fresh_copy")(lambda site, x, **_: x)
 rule("convert_element_type")(lambda site, x, dtype: x)
-rule("copy")(lambda site, old, new, non_blocking=False: new)
+rule("copy")(lambda site, old, new, non_blocking=False: lift(new, site.dtype))
 rule("zeros zeros_like new_zeros zero")(lambda site, *_, **__: lift(0, site.dtype))
 rule("ones ones_like new_ones")(lambda site, *_, **__: lift(1, site.dtype))
 rule("full full_like new_full fill scalar_tensor")(
@@ -176,7 +176,7 @@ def _lookup(site: Site, x: Lazy, index: Sequence[Index]) -> Lazy:
     return Lazy(site.shape, keeping_checks(x.at(index), index))
 
 
-def _position(index: Lazy, at: Sequence[Index], size: Index, wraps: bool = False) -> Index:
+def checked_position(index: Lazy, at: Sequence[Index], size: Index, wraps: bool = False) -> Index:
     _require_elements(size)
     index = index.to(torch.int64)
     return checked((where(index < 0, index + size, index) if wraps else index).at(at), size)
@@ -185,7 +185,7 @@ def _position(index: Lazy, at: Sequence[Index], size: Index, wraps: bool = False
 @rule("embedding")
 def embedding(site: Site, table: Lazy, index: Lazy, *_: Any) -> Lazy:
     i = coordinates(site.shape)
-    return _lookup(site, table, [_position(index, i[:-1], table.shape[0]), i[-1]])
+    return _lookup(site, table, [checked_position(index, i[:-1], table.shape[0]), i[-1]])
 
 
 def _at_least_1d(x: Lazy) -> Lazy:
@@ -196,32 +196,42 @@ def _at_least_1d(x: Lazy) -> Lazy:
 def gather(site: Site, x: Lazy, dim: int, index: Lazy, sparse_grad: bool = False) -> Lazy:
     x, i = _at_least_1d(x), coordinates(site.shape) or (0,)
     dim %= x.rank
-    return _lookup(site, x, replaced(i, dim, _position(_at_least_1d(index), i, x.shape[dim])))
+    return _lookup(
+        site, x, replaced(i, dim, checked_position(_at_least_1d(index), i, x.shape[dim]))
+    )
 
 
 @rule("index_select")
 def index_select(site: Site, x: Lazy, dim: int, index: Lazy) -> Lazy:
     x, i = _at_least_1d(x), coordinates(site.shape) or (0,)
     dim %= x.rank
-    position = _position(_at_least_1d(index), [i[dim]], x.shape[dim])
+    position = checked_position(_at_least_1d(index), [i[dim]], x.shape[dim])
     return _lookup(site, x, replaced(i, dim, position))
+
+
+def advanced_positions(x: Lazy, indices: Sequence[Lazy | None]) -> tuple[Shape, list[Index]]:
+    """The shape of `x[indices]`, and where in `x` its element is."""
+    given = {dim: index for dim, index in enumerate(indices) if index is not None}
+    if any(index.dtype in (torch.bool, torch.uint8) for index in given.values()):
+        raise Unsupported("the shape of a mask's selection depends on data")
+    shared = broadcast_shape(*given.values())
+    # The indexed dimensions stay in place if they are neighbours, and otherwise come first.
+    first = min(given) if max(given) - min(given) < len(given) else 0
+    rest = [size for dim, size in enumerate(x.shape) if dim not in given]
+    i = coordinates(shape := (*rest[:first], *shared, *rest[first:]))
+    at, others = i[first : first + len(shared)], iter(i[:first] + i[first + len(shared) :])
+    return shape, [
+        checked_position(given[dim].expand(shared), at, size, wraps=True)
+        if dim in given
+        else next(others)
+        for dim, size in enumerate(x.shape)
+    ]
 
 
 @rule("index.Tensor _unsafe_index.Tensor")
 def advanced_index(site: Site, x: Lazy, indices: Sequence[Lazy | None]) -> Lazy:
-    given = {dim: index for dim, index in enumerate(indices) if index is not None}
-    if any(index.dtype in (torch.bool, torch.uint8) for index in given.values()):
-        raise Unsupported("the shape of a mask's selection depends on data")
-    shape = broadcast_shape(*given.values())
-    # The indexed dimensions stay in place if they are neighbours, and otherwise come first.
-    first = min(given) if max(given) - min(given) < len(given) else 0
-    i = coordinates(site.shape)
-    at, others = i[first : first + len(shape)], iter(i[:first] + i[first + len(shape) :])
-    index = [
-        _position(given[dim].expand(shape), at, size, wraps=True) if dim in given else next(others)
-        for dim, size in enumerate(x.shape)
-    ]
-    return _lookup(site, x, index)
+    shape, index = advanced_positions(x, indices)
+    return Lazy(shape, keeping_checks(x.at(index), index))
 
 
 @rule("index_put")
