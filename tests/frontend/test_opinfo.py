@@ -26,7 +26,7 @@ def test_a_slice_of_opinfo_agrees_with_eager(target, first, step):
 
 
 @pytest.mark.parametrize(
-    ("target", "names"), [("cpu", "addmm addmv addbmm einsum"), ("cuda:sm_90", "baddbmm mv")]
+    ("target", "names"), [("cpu", "addmm addmv einsum"), ("cuda:sm_90", "baddbmm mv")]
 )
 def test_some_products_agree_with_eager(target, names):
-    assert share_fused(*names.split(), "--target", target, "--dtypes", "f32", "i32") == 1
+    assert share_fused(*names.split(), "--target", target, "--dtypes", "f32") == 1

@@ -1,5 +1,7 @@
 """Products alone: dtypes, layouts, sizes and special values."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,6 +10,7 @@ from harness import assert_same, check, compiled, kernels_in, randn
 
 import torchfuse
 from benchmarks.measure import kernels_and_fallbacks
+from torchfuse.targets import CPU_TARGETS, parse_target
 
 products = for_each(torch.matmul)
 
@@ -25,6 +28,33 @@ def test_sixteen_bit_totals_are_rounded_once():
     run = compiled(products)
     assert_same(run(calls), [(a.float() @ b.float()).bfloat16() for a, b in calls], scale=0)
     assert kernels_and_fallbacks(lambda: run(calls)) == (2, [])
+
+
+@pytest.fixture
+def bfloat16_dot(monkeypatch):
+    """Where the machine lacks the instruction, the headers do the same in two steps."""
+    capability = torch.backends.cpu.get_cpu_capability()
+    monkeypatch.setitem(
+        CPU_TARGETS, capability, replace(parse_target("cpu"), has_bfloat16_dot=True)
+    )
+
+
+def test_bfloat16_in_pairs(bfloat16_dot):
+    sizes = [(3, 134, 37, "nt"), (3, 38, 131, "nn"), (37, 1610, 45, "nt"), (37, 70, 45, "tn")]
+    calls = [operands(*each, dtype=torch.bfloat16) for each in sizes]
+    # Rows an odd number of elements apart, the first of which is not aligned to a pair.
+    calls[0] = eighths(3, 135, dtype=torch.bfloat16)[:, 1:], calls[0][1]
+    for a, b in calls:
+        a[0, 0], b[-1, -1] = torch.inf, torch.nan
+    assert all("pair_products" in each.body for each in torchfuse.explain(products)(calls).kernels)
+    exactly(products, calls, kernels=4)
+
+
+def test_a_symbolic_depth_is_paired_only_while_it_is_even(bfloat16_dot):
+    run = compiled(torch.mm, dynamic=True)
+    for depth in (70, 71, 6, 7):
+        inputs = operands(29, depth, 45, dtype=torch.bfloat16)
+        exactly(torch.mm, *inputs, run=run, kernels=1)
 
 
 def test_integers_wrap_as_in_eager():
