@@ -27,6 +27,8 @@ _ENOUGH_TASKS = 8
 #: The multiplications, and the depth, that make a part worth a task and sums of its own.
 _PART_POINTS, _PART_DEPTH = 1 << 16, 128
 _MOST_PARTS = 32
+#: For the classes of a symbolic size: the largest in each, and the size that it is tuned for.
+_CLASSES = {4: 4, 16: 16, 512: 96, None: 1536}
 
 
 @dataclass(frozen=True)
@@ -68,14 +70,13 @@ class Side:
 
 
 def estimate(axes: Iterable[Axis], machine: Machine) -> int:
-    """Their points. A symbolic size is few, some or many, so that it has only three variants."""
+    """Their points. A symbolic size stands for its whole class, so that it has few variants."""
+    extents = (each.extent for each in axes)
+    return math.prod(n if isinstance(n, int) else _CLASSES[_bound(n, machine)] for n in extents)
 
-    def guess(size: Index) -> int:
-        if isinstance(size, int):
-            return size
-        return {0: 4, 5: 96, 513: 1536}[machine.sizes.floor(size, 5, 513)]
 
-    return math.prod(guess(each.extent) for each in axes)
+def _bound(size: Index, machine: Machine) -> int | None:
+    return next(most for most in _CLASSES if most is None or machine.sizes.at_most(size, most))
 
 
 class Blocks:
@@ -140,6 +141,14 @@ class Blocks:
             if size < 2:
                 break
             unit = unit if size >= unit else 1
+            bound = None if isinstance(each.extent, int) else _bound(each.extent, self.machine)
+            if bound and bound <= size:  # One block takes it, so its sums need no second level.
+                section, across, within = self._section.tiled(each, bound)
+                self._section = (
+                    section.substituted(across, 0) if isinstance(across, Axis) else section
+                )
+                assert isinstance(within, Axis)
+                return (within, *inner), points * each.extent
             size = size // unit * unit
             if isinstance(each.extent, int):  # Of even size, so that the last is not a sliver.
                 size = -(-each.extent // (-(-each.extent // size) * unit)) * unit
@@ -222,9 +231,11 @@ class Blocks:
         runs, parts = self.run.extent, self.part.extent
         start, stop = ((self.part + k) * runs // parts if parts != 1 else k * runs for k in (0, 1))
         if self._accumulates:
-            cell = Axis("cell", min(each.extent for each in totals.values()) - self.lanes)
+            other = self.fast if along is self.slow else self.slow
+            cell = other.position * pitch + along.position
             cleared = [Store(array, cell, *identity_of(fold)) for fold, array in totals.items()]
-            body = [*self.write_all([cell], cleared), For(self.run, body, start=start, stop=stop)]
+            clearing = self.write_all([other.position, along.position], cleared)
+            body = [*clearing, For(self.run, body, start=start, stop=stop)]
         else:
             body = [Let(self.run, 0, body)]
         body = [*body, *self._epilogue(totals, along, pitch)]

@@ -16,6 +16,7 @@ from torchfuse.schedule.cpu.product import copies, prefetching
 from torchfuse.schedule.cpu.product.blocks import Blocks, Cut, estimate, lanes_of
 from torchfuse.schedule.cpu.product.registers import Registers, tile_shape
 from torchfuse.schedule.cpu.task import Machine, Pieces
+from torchfuse.schedule.cpu.vectors import CACHE_LINE
 from torchfuse.schedule.statements import (
     Below,
     Body,
@@ -48,8 +49,6 @@ _ACROSS_FEW = _Most(384, 48, 32, tasks=4)
 _STREAMED = _Most(24, 1536, 8, tasks=1)
 #: Of the cache, for a packed block. The other side passes through the rest.
 _CACHE_SHARE = 0.5
-#: Steps along the depth between two rounds of prefetches.
-_STEPS = 16
 #: An operand whose rows are this close is as good as packed.
 _NEAR_BYTES = 512
 #: Against so few positions on the other side, packing costs more than a ragged edge does.
@@ -68,7 +67,8 @@ def schedule(
     height, width = tile_shape(section, machine, singles, vectors, outer_product=True)
     panel, count = width * lanes, estimate(vectors, machine)
     most = _STREAMED if streams else _ALONG
-    if not streams and copies.lies_along(main_load(elements_of(section), singles), singles[-1]):
+    data = None if streams else main_load(elements_of(section), singles)
+    if data and copies.lies_along(data, singles[-1]) and not _is_near(data, depth[-1]):
         most = _ACROSS_FEW if count <= _ACROSS_FEW.vectors else _ACROSS
     summands = max(len(summands_of(fold)) for fold in section.reductions)
     length = max(most.depth // summands, _STREAMED.depth)
@@ -78,8 +78,13 @@ def schedule(
     across = max(panel, min(most.vectors, fitting))
     rows = estimate(section.form.parallel, machine) // min(across, count)
     down = max(_STREAMED.singles, min(most.singles, rows // most.tasks))
-    cuts = Cut(singles, down, height), Cut(vectors, across, panel), Cut(depth, length, _STEPS)
+    cuts = Cut(singles, down, height), Cut(vectors, across, panel), Cut(depth, length, 16)
     return _Tiles(Blocks(section, machine, *cuts), height, width, most).pieces()
+
+
+def _is_near(load: Load, depth: Axis) -> bool:
+    step = stride_along(load.offset, depth)
+    return step is not None and at_most(step * load.dtype.itemsize, _NEAR_BYTES)
 
 
 class _Tiles:
@@ -97,6 +102,8 @@ class _Tiles:
         )
         self.is_packed = not (most is _STREAMED or self._is_as_good_as_packed())
         self.ahead: list[Load] = []
+        #: Along the depth, between two rounds of prefetches.
+        self.steps = CACHE_LINE * blocks.lanes // blocks.machine.target.vector_bytes
 
     def pieces(self) -> Pieces:
         blocks, slow = self.blocks, self.blocks.slow
@@ -110,22 +117,18 @@ class _Tiles:
         if self.most is _STREAMED:
             before = copies.in_rows(blocks, slow, computed)
         elif data and copies.lies_along(data, slow.position):
-            if computed or not (self.most is _ACROSS_FEW or self._is_near(data)):
+            if computed or self.most is _ACROSS:
                 each_block = copies.across_tiles(blocks, operands, self.tile, self.row)
             turn, turns = flatten([self.tile, self.panel]), fixed(volume([self.tile, self.panel]))
-            self.ahead = prefetching.next_block(blocks, data, turn, turns, _STEPS)
+            self.ahead = prefetching.next_block(blocks, data, turn, turns, self.steps)
         elif data:
             each_tile = copies.along_tile(blocks, computed, self.tile, self.row)
             if copies.lies_along(data, blocks.depth[-1]):
                 tile = self.positions[0], len(self.positions)
-                self.ahead = prefetching.next_tile(blocks, data, *tile, _STEPS)
+                self.ahead = prefetching.next_tile(blocks, data, *tile, self.steps)
         tiles = ceil_div(slow.count, self.row.extent)
         body = [*each_block, For(self.tile, [*each_tile, *self._each_panel()], stop=tiles)]
         return [*before, *blocks.pieces(body, self.totals, blocks.fast, self.pitch)]
-
-    def _is_near(self, load: Load | None) -> bool:
-        step = stride_along(load.offset, self.blocks.depth[-1]) if load else None
-        return bool(load and isinstance(step, int) and step * load.dtype.itemsize <= _NEAR_BYTES)
 
     def _is_as_good_as_packed(self) -> bool:
         fast, slow = self.blocks.fast, self.blocks.slow
@@ -133,7 +136,7 @@ class _Tiles:
         return (is_brief or fast.is_multiple_of(self.blocks.lanes)) and all(
             isinstance(each, Load)
             and copies.lies_along(each, fast.position)
-            and self._is_near(each)
+            and _is_near(each, self.blocks.depth[-1])
             for each in self.blocks.operands(fast)
         )
 
@@ -187,7 +190,7 @@ class _Tiles:
         blocks, along = self.blocks, self.blocks.depth[-1]
         if not self.ahead:
             return blocks.loops(blocks.depth, step)
-        run, trips = _STEPS, blocks.trips(along)
+        run, trips = self.steps, blocks.trips(along)
         line = Axis("line", along.extent)
         hints = [Prefetch(Rewriter({along: line})(each)) for each in self.ahead]
         stop = line + (run if trips % run == 0 else clamp(trips - line, run))

@@ -12,7 +12,7 @@ from torchfuse.ir.term import Rewriter, axes_of
 from torchfuse.kernel.memory import Access, Buffer, Role, Store, Transpose
 from torchfuse.kernel.products import each_point, unrolled
 from torchfuse.kernel.section import Section
-from torchfuse.schedule.cpu.task import TILE_SIDE, Machine, Nest, Task, in_tiles, without_reductions
+from torchfuse.schedule.cpu.task import TILE_SIDE, Machine, Nest, Task, in_tiles
 
 _LONGEST_SIDE = 7
 _DEEPEST = 8
@@ -38,7 +38,7 @@ def across_lanes(section: Section, form: Product, machine: Machine) -> Nest | No
     for each in form.reduced:
         tiled = unrolled(tiled, each, each_point(each))
     task = Task(tiled, machine, tiny)
-    return task.nest(task.each_sweep(without_reductions), untiled=section)
+    return task.nest(task.loops(tiny, task.write_all(task.section.stores)), untiled=section)
 
 
 def _through_tiles(section: Section, along: Axis, inner: tuple[Axis, ...]) -> Section:
