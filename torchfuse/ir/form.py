@@ -155,6 +155,8 @@ def _as_product(
         return None
     first = max(spans, key=len)
     second = {each for span in spans if not span <= first for each in span}
+    if has_dot and not second:  # Times a vector, whose axes are the batch.
+        second = max((span for span in spans if span < first), key=len, default=second)
     parallel = [each for each in axes if each not in depth]
     one = tuple(each for each in parallel if each in first and each not in second)
     other = tuple(each for each in parallel if each not in first)

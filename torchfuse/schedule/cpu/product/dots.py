@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import product
+
 from torchfuse.ir.index import Axis, ceil_div, fixed
 from torchfuse.ir.scalar import Load
 from torchfuse.kernel.section import Section
@@ -29,10 +31,12 @@ def schedule(
     ]
     before = copies.in_rows(blocks, fast, unready)
     (tile, rows), (group, columns) = slow.tiles(height, "tile"), fast.tiles(width, "group")
-    points = [{slow.position: row, fast.position: column} for row in rows for column in columns]
+    # The shorter side of the tile stays in registers while the other passes by.
+    cells = sorted(product(range(height), range(width)), key=lambda cell: cell[height < width])
+    points = [{slow.position: rows[row], fast.position: columns[column]} for row, column in cells]
     registers = Registers(blocks, points)
-    data = blocks.data(slow)
-    ahead = prefetching.next_tile(blocks, data, rows[0], height, blocks.lanes) if data else []
+    data, turn = blocks.data(slow), prefetching.Turn(group, fixed(group.extent), blocks.lanes)
+    ahead = prefetching.next_tile(blocks, data, rows[0], height, turn) if data else []
     sweep = blocks.vectors(along).loop(lambda _, count: registers.step(count), ahead=ahead)
     # The repeats in a ragged tile have cells of their own, or they would be added twice.
     sizes = fixed(tile.extent * height), fixed(group.extent * width)
@@ -40,7 +44,7 @@ def schedule(
     totals = blocks.totals(sizes[0] * sizes[1])
     folded: Body = []
     for k, (fold, _, vector) in enumerate(registers.totals()):
-        row, column = divmod(k // len(totals), width)
+        row, column = cells[k // len(totals)]
         cell = (tile * height + row) * strides[0] + (group * width + column) * strides[1]
         total = Variable(blocks.names.fresh("total"), fold.dtype, ())
         added = Write((blocks.add_to(totals[fold], cell, fold, total),))

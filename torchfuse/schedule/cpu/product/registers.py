@@ -67,10 +67,7 @@ def tile_shape(
     fast: tuple[Axis, ...],
     outer_product: bool,
 ) -> tuple[int, int]:
-    """The positions of a tile on each side; in an outer product, the fast side's are vectors.
-
-    The fast side's operands stay in registers for a step, while the slow side's pass through one.
-    """
+    """A tile's positions on each side. In an outer product, the fast side's are vectors."""
     folds, depth = section.reductions, section.form.reduced
     firsts = [summands_of(fold)[0] for fold in folds]
     passing, held = (operands_of(firsts, *sides, depth) for sides in ((slow, fast), (fast, slow)))
@@ -83,6 +80,12 @@ def tile_shape(
     spare = 1 + (not is_dot) + min(2, prologue // len(folds))
     lanes = lanes_of(section, machine) if outer_product else 1
     rows, columns = estimate(slow, machine), -(-estimate(fast, machine) // lanes)
+
+    def registers(height: int, width: int) -> int:
+        """The sums, and the operands of one side, which wait while the other's pass by."""
+        by_rows = outer_product or height >= width
+        waiting = width * len(held) if by_rows else height * len(passing)
+        return height * width * len(folds) + waiting * (height * width > 1) + spare
 
     def time(shape: tuple[int, int]) -> tuple[float, int]:
         """Roughly, of a step of the depth for the whole product."""
@@ -103,8 +106,7 @@ def tile_shape(
         (height, width)
         for height, width in product(range(1, _MOST_ROWS + 1), range(1, _MOST_ROWS + 1))
         if height <= rows and width <= min(columns, _MOST_VECTORS if outer_product else columns)
-        if height * width * len(folds) + min(height - 1, 1) * width * len(held) + spare
-        <= machine.target.vector_registers
+        if registers(height, width) <= machine.target.vector_registers
         if height * (width * joint + prologue) <= _MOST_INSTRUCTIONS
     ]
     return min(shapes, key=time, default=(1, 1))

@@ -119,16 +119,18 @@ class _Tiles:
         elif data and copies.lies_along(data, slow.position):
             if computed or self.most is _ACROSS:
                 each_block = copies.across_tiles(blocks, operands, self.tile, self.row)
-            turn, turns = flatten([self.tile, self.panel]), fixed(volume([self.tile, self.panel]))
-            self.ahead = prefetching.next_block(blocks, data, turn, turns, self.steps)
+            self.ahead = prefetching.next_block(blocks, data, self._turn(self.tile, self.panel))
         elif data:
             each_tile = copies.along_tile(blocks, computed, self.tile, self.row)
             if copies.lies_along(data, blocks.depth[-1]):
                 tile = self.positions[0], len(self.positions)
-                self.ahead = prefetching.next_tile(blocks, data, *tile, self.steps)
+                self.ahead = prefetching.next_tile(blocks, data, *tile, self._turn(self.panel))
         tiles = ceil_div(slow.count, self.row.extent)
         body = [*each_block, For(self.tile, [*each_tile, *self._each_panel()], stop=tiles)]
         return [*before, *blocks.pieces(body, self.totals, blocks.fast, self.pitch)]
+
+    def _turn(self, *loops: Axis) -> prefetching.Turn:
+        return prefetching.Turn(flatten(loops), fixed(volume(loops)), self.steps)
 
     def _is_as_good_as_packed(self) -> bool:
         fast, slow = self.blocks.fast, self.blocks.slow
