@@ -7,8 +7,9 @@ from torchfuse.ir.index import Axis
 from torchfuse.kernel.products import elements_of, following, main_load
 from torchfuse.kernel.section import Section
 from torchfuse.schedule.cpu.product import dots, pairs, tiles, tiny
-from torchfuse.schedule.cpu.product.blocks import estimate, lanes_of
+from torchfuse.schedule.cpu.product.blocks import stored_side
 from torchfuse.schedule.cpu.product.copies import lies_along
+from torchfuse.schedule.cpu.product.cutting import estimate, lanes_of
 from torchfuse.schedule.cpu.task import Machine, Pieces
 
 #: Rows that would fill no more vectors than this are not worth packing. The large operand then
@@ -45,11 +46,10 @@ def _overhead(
 ) -> float:
     """What tiles do beyond the arithmetic, in the time of one vector's multiply-add."""
     form, lanes, elements = section.form, lanes_of(section, machine), elements_of(section)
-    assert isinstance(form, Product)
     width, height, depth = (estimate(each, machine) for each in (vectors, singles, form.reduced))
     is_across, is_down = (lies_along(main_load(elements, a), a[-1]) for a in (vectors, singles))
     idle_lanes = -width % lanes * height * depth / lanes
     packing = width * depth * (2 if is_across else 3)
     copying = is_down * height * depth * -(-width // 96)
-    turning = (vectors != form.columns) * width * height
+    turning = (vectors != stored_side(section, vectors, singles, machine)) * width * height
     return idle_lanes + packing + copying + turning

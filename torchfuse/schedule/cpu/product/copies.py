@@ -9,7 +9,8 @@ from torchfuse.ir.layout import flatten, volume
 from torchfuse.ir.scalar import Load, Scalar, total_cost
 from torchfuse.ir.term import Rewriter, axes_of, find
 from torchfuse.kernel.memory import Role, Store, Transpose
-from torchfuse.schedule.cpu.product.blocks import Blocks, Side
+from torchfuse.schedule.cpu.product.blocks import Blocks
+from torchfuse.schedule.cpu.product.cutting import Block
 from torchfuse.schedule.cpu.task import Nest, Pieces, as_tasks
 from torchfuse.schedule.statements import Below, Body, For, Function, If, Write
 
@@ -18,7 +19,7 @@ def lies_along(load: Load | None, along: Axis) -> bool:
     return load is not None and stride_along(load.offset, along) == 1
 
 
-def in_panels(blocks: Blocks, side: Side, panel: Axis, within: Axis) -> Pieces:
+def in_panels(blocks: Blocks, side: Block, panel: Axis, within: Axis) -> Pieces:
     """Packs a whole side, so that a panel's positions are neighbours at each step of the depth."""
     width, depth = fixed(within.extent), blocks.depth
     placed = Rewriter({side.position: side.held(panel * width + within, width)})
@@ -47,31 +48,32 @@ def in_panels(blocks: Blocks, side: Side, panel: Axis, within: Axis) -> Pieces:
         computed = For(within, blocks.write_all(depth[-1:], rows))
         return blocks.loops(depth[:-1], [computed, *turns])
 
-    cell = (panel * blocks.depth_room + flatten(depth)) * width + within
-    size = ceil_div(clamp(side.whole, side.size), width) * width * blocks.depth_room
-    return _shared(blocks, blocks.operands(side), (cell, size), pack, [panel])
+    cell = (panel * blocks.deep.room + flatten(depth)) * width + within
+    size = ceil_div(side.room, width) * width * blocks.deep.room
+    return _shared(blocks, side, blocks.operands(side), (cell, size), pack, [panel])
 
 
-def in_rows(blocks: Blocks, side: Side, operands: Sequence[Scalar]) -> Pieces:
+def in_rows(blocks: Blocks, side: Block, operands: Sequence[Scalar]) -> Pieces:
     """Copies those operands of a side, so that each position's depth is contiguous."""
 
     def copy(operands: Sequence[Scalar], places: Sequence[Load]) -> Body:
         stores = [Store(to.buffer, to.offset, x) for to, x in zip(places, operands, strict=True)]
         return [For(side.position, blocks.write_all(blocks.depth, stores), stop=side.count)]
 
-    cell = side.position * blocks.depth_room + flatten(blocks.depth)
-    size = clamp(side.whole, side.size) * blocks.depth_room
-    return _shared(blocks, operands, (cell, size), copy)
+    cell = side.position * blocks.deep.room + flatten(blocks.depth)
+    size = side.room * blocks.deep.room
+    return _shared(blocks, side, operands, (cell, size), copy)
 
 
 def _shared(
     blocks: Blocks,
+    side: Block,
     operands: Sequence[Scalar],
     layout: tuple[Index, Index],
     copy: Callable[[Sequence[Scalar], Sequence[Load]], Body],
     tasks: Sequence[Axis] = (),
 ) -> Pieces:
-    """A stage that copies each block of `operands` to a workspace, for all tasks to read.
+    """Copies each block of `operands` to a workspace, in a stage before all the kernel's others.
 
     `layout` is the cell of an element in its block, and the size of a block. A block is copied
     by one task for each point of `tasks`.
@@ -79,27 +81,23 @@ def _shared(
     if not operands:
         return []
     machine, (cell, size) = blocks.machine, layout
-    used = axes_of(*operands, *map(blocks.trips, blocks.depth))
+    used = axes_of(*operands, side.count, blocks.deep.count)
     outer = [each for each in (*blocks.outer, blocks.run) if each in used]
-    key = (*operands, cell, size, *outer)
-    pieces: list[Nest] = []
+    key = (*operands, cell, size, side.count, blocks.deep.count, *outer)
     if key not in machine.copies:
-        rooms = [machine.workspace.reserve(x.dtype, volume(outer) * size) for x in operands]
-        places = [
-            Load(buffer, start + flatten(outer) * size + cell, buffer.dtype)
-            for buffer, start in rooms
-        ]
         points = volume(outer) * size
+        rooms = [machine.workspace.reserve(x.dtype, points) for x in operands]
+        places = [Load(to, start + flatten(outer) * size + cell, to.dtype) for to, start in rooms]
         work = points * (total_cost(operands) + 6 * len(operands)) // blocks.lanes
         moved = 2 * sum(x.dtype.itemsize for x in operands) * evaluate(points, machine.sizes.values)
         function = Function(as_tasks([*outer, *tasks], copy(operands, places)), blocks.lane)
-        pieces.append(Nest(function, points, work, moved))
-        if any(each.buffer.role is Role.WORKSPACE for each in find(Load, operands)):
-            blocks.read_from(dict(zip(operands, places, strict=True)))
-            return pieces  # It waits for an earlier stage.
-        machine.copies[key] = places, pieces.pop()
-    blocks.read_from(dict(zip(operands, machine.copies[key][0], strict=True)))
-    return pieces
+        machine.copies[key] = places, Nest(function, points, work, moved)
+    places, nest = machine.copies[key]
+    blocks.read_from(dict(zip(operands, places, strict=True)))
+    if not any(each.buffer.role is Role.WORKSPACE for each in find(Load, operands)):
+        return []
+    del machine.copies[key]  # It reads an earlier stage's result, so it cannot run first.
+    return [nest]
 
 
 def along_tile(blocks: Blocks, operands: Sequence[Scalar], tile: Axis, row: Axis) -> Body:

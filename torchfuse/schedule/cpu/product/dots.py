@@ -8,7 +8,8 @@ from torchfuse.ir.index import Axis, ceil_div, fixed
 from torchfuse.ir.scalar import Load
 from torchfuse.kernel.section import Section
 from torchfuse.schedule.cpu.product import copies, prefetching
-from torchfuse.schedule.cpu.product.blocks import Blocks, Cut, lanes_of
+from torchfuse.schedule.cpu.product.blocks import Blocks
+from torchfuse.schedule.cpu.product.cutting import Cut, lanes_of
 from torchfuse.schedule.cpu.product.registers import Registers, tile_shape
 from torchfuse.schedule.cpu.task import Machine, Pieces
 from torchfuse.schedule.statements import Body, For, LaneReduce, Variable, Write
@@ -36,15 +37,15 @@ def schedule(
     points = [{slow.position: rows[row], fast.position: columns[column]} for row, column in cells]
     registers = Registers(blocks, points)
     data, turn = blocks.data(slow), prefetching.Turn(group, fixed(group.extent), blocks.lanes)
-    ahead = prefetching.next_tile(blocks, data, rows[0], height, turn) if data else []
+    ahead = prefetching.next_tile(blocks, data, rows[0], height, turn)
     sweep = blocks.vectors(along).loop(lambda _, count: registers.step(count), ahead=ahead)
     # The repeats in a ragged tile have cells of their own, or they would be added twice.
     sizes = fixed(tile.extent * height), fixed(group.extent * width)
     strides = (1, sizes[0]) if blocks.stored is slow else (sizes[1], 1)
     totals = blocks.totals(sizes[0] * sizes[1])
     folded: Body = []
-    for k, (fold, _, vector) in enumerate(registers.totals()):
-        row, column = cells[k // len(totals)]
+    for fold, point, vector in registers.sums:
+        row, column = cells[point]
         cell = (tile * height + row) * strides[0] + (group * width + column) * strides[1]
         total = Variable(blocks.names.fresh("total"), fold.dtype, ())
         added = Write((blocks.add_to(totals[fold], cell, fold, total),))

@@ -13,6 +13,7 @@ from torchfuse.ir.layout import volume
 from torchfuse.ir.scalar import Load
 from torchfuse.ir.term import Rewriter
 from torchfuse.schedule.cpu.product.blocks import Blocks
+from torchfuse.schedule.cpu.product.copies import lies_along
 from torchfuse.schedule.cpu.vectors import CACHE_LINE
 
 
@@ -27,15 +28,18 @@ class Turn(NamedTuple):
         return [self.number * count + k for k in range(count)]
 
 
-def next_tile(blocks: Blocks, data: Load, first: Index, height: int, turn: Turn) -> list[Load]:
+def next_tile(
+    blocks: Blocks, data: Load | None, first: Index, height: int, turn: Turn
+) -> list[Load]:
     """For rows that lie along the depth."""
-    position, line = blocks.slow.position, CACHE_LINE // data.dtype.itemsize
-    stride = stride_along(data.offset, position)
-    if not stride:
+    position = blocks.slow.position
+    stride = stride_along(data.offset, position) if data else None
+    if not (data and stride and lies_along(data, blocks.depth[-1])):
         return []
+    line = CACHE_LINE // data.dtype.itemsize
     here = Rewriter({position: first})(data.offset)
     start = Rewriter(dict.fromkeys(blocks.depth, 0))(here)
-    if data.dtype.itemsize < _LIN and stride == volume(blocks.depth):
+    if data.dtype.itemsize < 4 and stride == volume(blocks.depth):
         # A line of narrow elements lasts for many steps, so go straight through the tile's memory.
         lines = turn.share(-(-turn.steps * height // line))
         offsets = [(here - start) * height + k * line for k in lines]

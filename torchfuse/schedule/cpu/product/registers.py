@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import product, zip_longest
+from typing import NamedTuple
 
 from torchfuse.ir.index import Axis, Index
 from torchfuse.ir.reducers import REDUCERS, identity_of
-from torchfuse.ir.scalar import Reduction, apply, cost
+from torchfuse.ir.scalar import Load, Reduction, apply, cost
 from torchfuse.ir.term import Rewriter, walk
 from torchfuse.kernel.products import operands_of, summands_of
 from torchfuse.kernel.section import Section
-from torchfuse.schedule.cpu.product.blocks import Blocks, estimate, lanes_of
+from torchfuse.schedule.cpu.product.blocks import Blocks
+from torchfuse.schedule.cpu.product.cutting import estimate, lanes_of
 from torchfuse.schedule.cpu.task import Machine
 from torchfuse.schedule.statements import Assign, Below, Body, Declare, Variable
-
-Point = Mapping[Axis, Index]
 
 #: Multiply-adds that must be independent to keep two units of four cycles' latency busy.
 _IN_FLIGHT = 8
@@ -27,36 +27,40 @@ _MOST_ROWS = 8
 _MOST_VECTORS = 4
 
 
+class Sum(NamedTuple):
+    fold: Reduction
+    #: The number of its point in the tile.
+    point: int
+    vector: Variable
+
+
 class Registers:
     """A sum for each fold, at each point of a tile."""
 
-    def __init__(self, blocks: Blocks, points: Sequence[Point]) -> None:
+    def __init__(self, blocks: Blocks, points: Sequence[Mapping[Axis, Index]]) -> None:
         self._blocks = blocks
-        self._sums = [
-            (fold, point, Variable(blocks.names.fresh("sum"), fold.dtype, (blocks.lane,)))
-            for point in points
+        self.sums = [
+            Sum(fold, k, Variable(blocks.names.fresh("sum"), fold.dtype, (blocks.lane,)))
+            for k in range(len(points))
             for fold in blocks.summands
         ]
-        self._moves = {id(point): Rewriter(point) for point in points}
-
-    def totals(self) -> Iterator[tuple[Reduction, Point, Variable]]:
-        return iter(self._sums)
+        self._moves = [*map(Rewriter, points)]
 
     def cleared(self) -> Body:
-        return [Declare(total, *identity_of(fold)) for fold, _, total in self._sums]
+        return [Declare(total, *identity_of(fold)) for fold, _, total in self.sums]
 
     def step(self, count: Index | None = None) -> Body:
         """One step along the depth, in only the first `count` lanes if that is given."""
 
-        def added(fold: Reduction, point: Point, total: Variable) -> Iterator[Assign]:
-            for summand in map(self._moves[id(point)], self._blocks.summands[fold]):
+        def added(fold: Reduction, point: int, total: Variable) -> Iterator[Assign]:
+            for summand in map(self._moves[point], self._blocks.summands[fold]):
                 [value] = REDUCERS[fold.op].combine((total,), (summand,))
                 if count is not None:
                     value = apply("where", Below(self._blocks.lane, count), value, total)
                 yield Assign((total,), (value,))
 
         # Every sum takes its first summand before any takes its second, so few operands are live.
-        rounds = zip_longest(*(added(*each) for each in self._sums))
+        rounds = zip_longest(*(added(*each) for each in self.sums))
         return [each for assignments in rounds for each in assignments if each]
 
 
@@ -102,10 +106,14 @@ def tile_shape(
         across = whole * one(width) + bool(rest) * one(rest if outer_product else width)
         return -(-rows // height) * across, height * width
 
+    # Fewer rows at once leave registers for the constants and scales of their conversion.
+    converts = not outer_product and not all(isinstance(each, Load) for each in passing)
+    rows_at_most = min(rows, _MOST_ROWS // 2 if converts else _MOST_ROWS)
     shapes = [
         (height, width)
         for height, width in product(range(1, _MOST_ROWS + 1), range(1, _MOST_ROWS + 1))
-        if height <= rows and width <= min(columns, _MOST_VECTORS if outer_product else columns)
+        if height <= rows_at_most
+        and width <= min(columns, _MOST_VECTORS if outer_product else columns)
         if registers(height, width) <= machine.target.vector_registers
         if height * (width * joint + prologue) <= _MOST_INSTRUCTIONS
     ]

@@ -13,7 +13,8 @@ from torchfuse.kernel.memory import Buffer
 from torchfuse.kernel.products import elements_of, main_load, summands_of
 from torchfuse.kernel.section import Section
 from torchfuse.schedule.cpu.product import copies, prefetching
-from torchfuse.schedule.cpu.product.blocks import Blocks, Cut, estimate, lanes_of
+from torchfuse.schedule.cpu.product.blocks import Blocks
+from torchfuse.schedule.cpu.product.cutting import Cut, estimate, lanes_of
 from torchfuse.schedule.cpu.product.registers import Registers, tile_shape
 from torchfuse.schedule.cpu.task import Machine, Pieces
 from torchfuse.schedule.cpu.vectors import CACHE_LINE
@@ -75,7 +76,7 @@ def schedule(
     step_bytes = summands * machine.target.vector_bytes // lanes
     room = int(machine.target.cache_bytes * _CACHE_SHARE)
     fitting = room // (min(length, estimate(depth, machine)) * step_bytes)
-    across = max(panel, min(most.vectors, fitting))
+    across = max(panel, min(most.vectors // len(section.reductions), fitting))
     rows = estimate(section.form.parallel, machine) // min(across, count)
     down = max(_STREAMED.singles, min(most.singles, rows // most.tasks))
     cuts = Cut(singles, down, height), Cut(vectors, across, panel), Cut(depth, length, 16)
@@ -120,11 +121,10 @@ class _Tiles:
             if computed or self.most is _ACROSS:
                 each_block = copies.across_tiles(blocks, operands, self.tile, self.row)
             self.ahead = prefetching.next_block(blocks, data, self._turn(self.tile, self.panel))
-        elif data:
+        else:
             each_tile = copies.along_tile(blocks, computed, self.tile, self.row)
-            if copies.lies_along(data, blocks.depth[-1]):
-                tile = self.positions[0], len(self.positions)
-                self.ahead = prefetching.next_tile(blocks, data, *tile, self._turn(self.panel))
+            tile = self.positions[0], len(self.positions)
+            self.ahead = prefetching.next_tile(blocks, data, *tile, self._turn(self.panel))
         tiles = ceil_div(slow.count, self.row.extent)
         body = [*each_block, For(self.tile, [*each_tile, *self._each_panel()], stop=tiles)]
         return [*before, *blocks.pieces(body, self.totals, blocks.fast, self.pitch)]
@@ -177,12 +177,12 @@ class _Tiles:
         stores = [
             blocks.add_to(
                 self.totals[fold],
-                (self.tile * self.row.extent + point[self.row]) * self.pitch
-                + point[blocks.fast.position],
+                (self.tile * self.row.extent + points[k][self.row]) * self.pitch
+                + points[k][blocks.fast.position],
                 fold,
                 total,
             )
-            for fold, point, total in registers.totals()
+            for fold, k, total in registers.sums
         ]
         steps = self._along_depth(registers.step())
         written = [Write((store,)) for store in stores]
