@@ -40,7 +40,7 @@ def bfloat16_dot(monkeypatch):
 
 
 def test_bfloat16_in_pairs(bfloat16_dot):
-    sizes = [(3, 134, 37, "nt"), (3, 38, 131, "nn"), (37, 1610, 45, "nt"), (37, 70, 45, "tn")]
+    sizes = [(3, 134, 37, "nt"), (13, 38, 131, "nn"), (37, 1610, 45, "nt"), (37, 70, 45, "tn")]
     calls = [operands(*each, dtype=torch.bfloat16) for each in sizes]
     # Rows an odd number of elements apart, the first of which is not aligned to a pair.
     calls[0] = eighths(3, 135, dtype=torch.bfloat16)[:, 1:], calls[0][1]
@@ -48,6 +48,20 @@ def test_bfloat16_in_pairs(bfloat16_dot):
         a[0, 0], b[-1, -1] = torch.inf, torch.nan
     assert all("pair_products" in each.body for each in torchfuse.explain(products)(calls).kernels)
     exactly(products, calls, kernels=4)
+
+
+def test_weights_with_a_prologue_are_paired_for_many_rows(bfloat16_dot):
+    def function(x, wide, packed):
+        nibbles = torch.stack([packed & 15, packed >> 4], 2).flatten(1)
+        return x @ wide.bfloat16().t(), (x * 2) @ (nibbles.bfloat16() - 8).t()
+
+    packed = torch.randint(0, 256, (45, 35), dtype=torch.uint8)
+    inputs = eighths(37, 70, dtype=torch.bfloat16), eighths(45, 70), packed
+    [kernel] = torchfuse.explain(lambda *a: function(*a)[0])(*inputs).kernels
+    assert "pair_products" in kernel.body and "load_every_other" in kernel.body
+    [kernel] = torchfuse.explain(lambda *a: function(*a)[1])(*inputs).kernels
+    assert "pair_products" in kernel.body
+    exactly(function, *inputs, kernels=1)
 
 
 def test_a_symbolic_depth_is_paired_only_while_it_is_even(bfloat16_dot):

@@ -169,6 +169,8 @@ class Expressions:
         match term:
             case Load(buffer, offset) if self.is_contiguous(offset):
                 return f"load<{n}>({self.address(buffer, offset)}{self.counted(buffer)})"
+            case Load(buffer, offset) if self._stride(offset) == 2 and self.count is None:
+                return f"load_every_other<{n}>({self.address(buffer, offset)})"
             case Load(buffer, offset):
                 gather = "gather_run" if self._rises_by_at_most_one(offset) else "gather"
                 at = self.by_lane(offset)

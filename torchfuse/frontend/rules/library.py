@@ -63,6 +63,9 @@ def _on_cpu(size: Dimensions, dtype: torch.dtype, target: CpuTarget) -> str | No
     if dtype in target.matrix_unit_dtypes and not size.is_narrow(_ROWS_FOR_MATRIX_UNITS):
         return f"the library has this CPU's matrix instructions for {dtype}"
     is_large = all(at_most(_LARGE_SIDE, each) for each in (size.rows, size.columns, size.depth))
+    is_odd = isinstance(size.depth, int) and size.depth % 2 == 1
+    if target.has_bfloat16_dot and dtype == torch.bfloat16 and is_odd and is_large:
+        return "our kernels use the bfloat16 dot instruction only where the depth is even"
     if target.is_intel and is_large and dtype in (torch.float32, torch.float64):
         return "on an Intel CPU, MKL runs a product this large as fast as the cores allow"
     return None

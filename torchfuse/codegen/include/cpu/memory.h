@@ -222,6 +222,13 @@ template <int N, class S> TF_INLINE Vec<Value<S>, N> load(const S* p, i64 count)
   if (count >= N) return load<N>(p);
   return unpack<S, N>(load_first<sizeof(S), N>(p, count));
 }
+// The second load starts one element early, so that it ends at the last element that is wanted.
+template <int N> struct EveryOther {
+  static constexpr int source(int lane) { return 2 * lane + (2 * lane >= N); }
+};
+template <int N, class S> TF_INLINE Vec<Value<S>, N> load_every_other(const S* p) {
+  return {shuffle<EveryOther<N>>(load<N>(p).raw, load<N>(p + N - 1).raw, Counting<N>{})};
+}
 template <class S, int N> TF_INLINE void store(S* p, Vec<Value<S>, N> v) {
   const auto packed = pack<S>(v);
   __builtin_memcpy(p, &packed, sizeof(S) * N);

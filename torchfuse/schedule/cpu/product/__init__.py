@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from torchfuse.ir.form import Product
 from torchfuse.ir.index import Axis
+from torchfuse.kernel.memory import Pairs
 from torchfuse.kernel.products import elements_of, following, main_load
 from torchfuse.kernel.section import Section
 from torchfuse.schedule.cpu.product import dots, pairs, tiles, tiny
@@ -22,9 +23,12 @@ def schedule(section: Section, form: Product, machine: Machine) -> Pieces:
         return [nest]
     small, large = sorted((form.rows, form.columns), key=lambda side: estimate(side, machine))
     section = following(section, large)
-    if machine.target.has_bfloat16_dot:
-        section = pairs.in_pairs(section, large, machine.sizes) or section
     lanes, few = lanes_of(section, machine), estimate(small, machine)
+    if machine.target.has_bfloat16_dot and (paired := pairs.in_pairs(section, machine.sizes)):
+        # Making a word of two weights pays only if many rows then use it.
+        data = main_load(elements_of(paired), large)
+        if few > _DOTTED_VECTORS * lanes or (data and isinstance(data.buffer, Pairs)):
+            section = paired
     data, depth = main_load(elements_of(section), large), section.form.reduced
     if lies_along(data, large[-1]) and estimate(large, machine) >= lanes:
         if few <= _STREAMED_VECTORS * lanes:

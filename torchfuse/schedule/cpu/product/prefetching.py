@@ -13,7 +13,6 @@ from torchfuse.ir.layout import volume
 from torchfuse.ir.scalar import Load
 from torchfuse.ir.term import Rewriter
 from torchfuse.schedule.cpu.product.blocks import Blocks
-from torchfuse.schedule.cpu.product.copies import lies_along
 from torchfuse.schedule.cpu.vectors import CACHE_LINE
 
 
@@ -34,7 +33,7 @@ def next_tile(
     """For rows that lie along the depth."""
     position = blocks.slow.position
     stride = stride_along(data.offset, position) if data else None
-    if not (data and stride and lies_along(data, blocks.depth[-1])):
+    if not (data and stride and stride_along(data.offset, blocks.depth[-1]) in (1, 2)):
         return []
     line = CACHE_LINE // data.dtype.itemsize
     here = Rewriter({position: first})(data.offset)
