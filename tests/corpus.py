@@ -194,7 +194,7 @@ CORPUS = {
     "int4 weights": Entry(
         int4_linear,
         quantised((1, 256), (12, 128), (12, 4), torch.uint8),
-        ("Pack<u8, 16>", "load<32, true>"),
+        ("Pack<u8, 16>", "part < 4", "load<8, true>"),
     ),
     "tiny products": Entry(torch.bmm, normal((99, 3, 3), (99, 3, 3)), ("multiply_add",), 1, False),
     "pairwise distances": Entry(distances, normal((19, 32), (21, 32)), ("Pack<f32, 16> totals0",)),

@@ -36,6 +36,9 @@ class Packs:
         self._sizes = sizes
         self._names = names
 
+    def along(self, lane: Axis) -> Packs:
+        return Packs(lane, self._sizes, self._names)
+
     def is_contiguous(self, access: Access) -> bool:
         contiguous = self.width == 1 or stride_along(access.offset, self.lane) == 1
         return contiguous and access.buffer.in_global_memory

@@ -13,7 +13,14 @@ from torchfuse.ir.index import Axis, Index, axis, ceil_div, clamp
 from torchfuse.ir.layout import stride_hint, volume
 from torchfuse.ir.scalar import Load
 from torchfuse.ir.term import find
-from torchfuse.kernel.products import each_point, elements_of, following, main_load, unrolled
+from torchfuse.kernel.products import (
+    each_point,
+    elements_of,
+    following,
+    main_load,
+    summands_of,
+    unrolled,
+)
 from torchfuse.kernel.section import Section
 from torchfuse.kernel.size_class import SizeClass, power_of_two_above
 from torchfuse.kernel.stages import split
@@ -40,6 +47,8 @@ _TILE = 4
 _TOTALS_BYTES = 256
 #: Packs of weights that a thread asks for at once.
 _IN_FLIGHT = 2 * DEPTH
+#: With this many multiply-adds for each pack, arithmetic hides the wait and needs the registers.
+_BUSY = 128
 
 
 def schedule(section: Section, form: Product, machine: Machine) -> Pieces:
@@ -124,7 +133,8 @@ def _teams_for(section: Section, short: Side, long: Side, machine: Machine) -> T
         teams = _by_columns(tiled, width, machine)
     packs = [a for a in find(Load, elements_of(teams.section)) if a.buffer in streamed]
     at_once = _IN_FLIGHT * (1 if teams.width * weights.dtype.itemsize > 4 else 2)
-    if _totals_bytes(teams.section) * (teams.width if teams.by_columns else 1) > _TOTALS_BYTES // 2:
+    work = teams.width * sum(len(summands_of(fold)) for fold in teams.section.reductions)
+    if work // len(packs) >= (_BUSY // 2 if teams.by_columns else _BUSY):
         at_once = DEPTH
     share = -(-sizes.ceiling(teams.element.extent, step=4) // teams.size)
     return replace(

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 
-from torchfuse.ir.index import Axis, Index, ceil_div, exact_quotient
+from torchfuse.ir.index import Axis, Index, ceil_div, exact_quotient, fixed
 from torchfuse.ir.reducers import REDUCERS, State, identity_of, state_of
 from torchfuse.ir.scalar import Checked, Load, Reduction, Scalar, apply, const
 from torchfuse.ir.term import Rewriter, Term, axes_of, find
@@ -39,6 +39,8 @@ from torchfuse.schedule.statements import (
 States = dict[Reduction, tuple[Variable, ...]]
 
 _FEWEST_IN_A_PACK = 4
+#: Elements of each row that a product has in registers at once.
+_PART = 8
 
 
 def function_of(teams: Teams, threads: int, sizes: SizeClass) -> Function:
@@ -192,13 +194,36 @@ class _Thread:
         outside = self.places
         body = [*self._preload(sweep.terms())] if teams.streams else []
         body += self._each_pack(
-            self.packs.over_lanes(self.places, sweep.stores, sweep.roots, accumulate)
+            self._in_parts(states)
+            or self.packs.over_lanes(self.places, sweep.stores, sweep.roots, accumulate)
         )
         if teams.streams:
             body = [For(self.start, body, Binding.ROLLED, step=teams.depth * teams.size)]
         self.places = outside | carried
         self._read_from(states)
         return [*before, *map(Declare, carried.values()), *body, *joins]
+
+    def _in_parts(self, states: States) -> Body:
+        """Takes in a pack of quantised weights a few at a time; empty if there are few anyway.
+
+        32 weights meet 32 elements of each row, which would not all fit in registers at once.
+        """
+        teams = self.teams
+        if teams.weights is None or teams.by_columns:
+            return []
+        lane = Axis("lane", max(2, _PART // max(len(summands_of(fold)) for fold in states)))
+        if teams.width <= fixed(lane.extent):
+            return []
+        part = Axis("part", teams.width // lane.extent)
+        move = Rewriter({teams.lane: part * lane.extent + lane})
+        folds = [(move(self.places.resolve(fold)), state) for fold, state in states.items()]
+        body = self.packs.along(lane).over_lanes(
+            Places(),
+            [],
+            [value for fold, _ in folds for value in fold.values],
+            lambda places: [Assign(state, _after(fold, state, places)) for fold, state in folds],
+        )
+        return [For(part, body, Binding.UNROLLED)]
 
     def _one_by_one(self, sweep: Sweep, lanes: tuple[Axis, ...]) -> tuple[Body, States, Body]:
         """What declares a sweep's states, the states, and what joins them across the team."""
