@@ -1,5 +1,6 @@
 """Products alone: dtypes, layouts, sizes and special values."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -115,13 +116,19 @@ def test_tiny_matrices():
     exactly(products, calls, kernels=4)
 
 
+def test_many_short_rows_times_a_vector():
+    """Enough to be prefetched, in tiles that have no axis but the one across the lanes."""
+    exactly(torch.mv, eighths(300_001, 3), eighths(3), kernels=1)
+
+
 def long_depths(make=eighths):
     return [operands(20, 20_011, 20, "tn", make), operands(2, 70_001, 7, "nt", make)]
 
 
 def test_a_long_depth_is_split_over_tasks():
-    report = torchfuse.explain(products)(long_depths())
-    assert all("part" in kernel.body for kernel in report.kernels)
+    report = torchfuse.explain(products)([*long_depths(), operands(20, 64, 20, "tn")])
+    is_split = [bool(re.search(r"\bpart\b", kernel.body)) for kernel in report.kernels]
+    assert is_split == [True, True, False]
     exactly(products, long_depths(), kernels=2)
 
 
