@@ -111,7 +111,7 @@ def _with_bytes_whole(section: Section, side: Collection[Axis]) -> Section | Non
         is_short = isinstance(each.extent, int) and each.extent <= room
         if is_short and len(depth) > 1 and data and each not in data.axes:
             return unrolled(section, each, each_point(each))
-        if room > 1 and not is_short and choices(section) and (halves := halves_of(each)):
+        if room > 1 and choices(section) and (halves := halves_of(each)):
             halved = unrolled(section, each, halves)
             if halved.reductions and choices(halved) < choices(section):
                 return halved
