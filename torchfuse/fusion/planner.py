@@ -160,7 +160,7 @@ class _Planner:
                     formula = self._formula(unit.pattern, name, from_reduced=True)
                     changed |= bool(formula and self._inline_everywhere(unit, formula))
                     continue
-                formula = self._formula(unit.pattern, name)
+                formula = self._widening(unit.pattern, name) or self._formula(unit.pattern, name)
                 alone = sum(map(self.units.is_stored, unit.pattern.homes)) == 1
                 costs = self.costs[unit.pattern.device]
                 if formula and cost.recomputing_pays(formula, len(readers), alone, costs):
@@ -171,6 +171,19 @@ class _Planner:
         """Whether its readers look at a small part of it, as a loss does at log-probabilities."""
         loads = [load for each in self.units.readers[name] for load in each.pattern.operands[name]]
         return 16 * cost.bytes_read(loads) <= cost.bytes_in(self.graph.values[name])
+
+    def _widening(self, pattern: Pattern, name: str) -> Pattern | None:
+        """A Trivial that makes `name` from fewer bytes that `pattern` stores anyway, as a norm's
+        float32 input is made from a 16-bit residual.
+        """
+        value = pattern.members[name]
+        stored = all(each in pattern.homes and self.units.is_stored(each) for each in value.reads)
+        if value.reduction or not (
+            stored and 0 < cost.bytes_read(value.loads) < cost.bytes_in(value)
+        ):
+            return None
+        formula = Pattern.of(value)
+        return None if self.units.touches_written_memory(formula) else formula
 
     def _formula(self, pattern: Pattern, name: str, from_reduced: bool = False) -> Pattern | None:
         """A Trivial that makes `name` from the operands of `pattern`, if there is a short one.
