@@ -83,6 +83,7 @@ def test_generation_gives_eagers_tokens_without_recompiling(cache):
     counter = torch._dynamo.testing.CompileCounterWithBackend("torchfuse")
     torch.compiler.reset()
     model.forward = torch.compile(model.forward, backend=counter, fullgraph=True)
+    model.generate(prompt, **settings)  # The profile would count the ops that are traced.
     with torch.profiler.profile(acc_events=True) as trace:
         got = model.generate(prompt, **settings)
     assert torch.equal(got, want)
