@@ -9,13 +9,15 @@ from torchfuse.ir.scalar import Load
 from torchfuse.kernel.section import Section
 from torchfuse.schedule.cpu.product import copies, prefetching
 from torchfuse.schedule.cpu.product.blocks import Blocks
-from torchfuse.schedule.cpu.product.cutting import Cut, lanes_of
+from torchfuse.schedule.cpu.product.cutting import Cut, estimate, lanes_of
 from torchfuse.schedule.cpu.product.registers import Registers, tile_shape
 from torchfuse.schedule.cpu.task import Machine, Pieces
 from torchfuse.schedule.statements import Body, For, LaneReduce, Variable, Write
 
 #: The most positions of a block: on the large side, on the small one, and along the depth.
 _LARGE, _SMALL, _DEPTH = 48, 32, 8192
+#: Blocks are smaller where there would be fewer than this to share between threads.
+_TASKS = 32
 
 
 def schedule(
@@ -23,7 +25,8 @@ def schedule(
 ) -> Pieces:
     height, width = tile_shape(section, machine, large, small, outer_product=False)
     depth = Cut(section.form.reduced, _DEPTH, lanes_of(section, machine))
-    blocks = Blocks(section, machine, Cut(large, _LARGE, height), Cut(small, _SMALL, width), depth)
+    most = max(_LARGE // 2, min(_LARGE, estimate(large, machine) // _TASKS))
+    blocks = Blocks(section, machine, Cut(large, most, height), Cut(small, _SMALL, width), depth)
     slow, fast, along = blocks.slow, blocks.fast, blocks.depth[-1]
     unready = [
         each
