@@ -137,6 +137,10 @@ class _Printer(Expressions):
                 )
                 self.scopes.add("if (begin >= end) return 0;")
                 return f"for (i64 {axis} = begin; {axis} < end; ++{axis})", None
+            case For(axis, _, Binding.SHARED_TASKS):
+                tasks = value(axis.extent)
+                self.scopes.add(f"Helping helping{{worker, {tasks}}};")
+                return f"for (i64 {axis}; ({axis} = helping.next()) < {tasks};)", None
         assert isinstance(block, For)
         axis, stop = block.axis, block.axis.extent if block.stop is None else block.stop
         advance = f"++{axis}" if block.step == 1 else f"{axis} += {block.step}"

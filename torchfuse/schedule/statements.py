@@ -70,6 +70,8 @@ class Binding(Enum):
     UNROLLED = "unrolled"
     #: The CPU's threads each take a run of them.
     TASKS = "tasks"
+    #: The same, but a thread that has finished its run takes from its neighbours'.
+    SHARED_TASKS = "shared tasks"
     #: One for each block of a GPU's grid, and one for each thread of a block.
     BLOCKS = "blocks"
     THREADS = "threads"

@@ -209,12 +209,12 @@ class Task:
         )
 
 
-def as_tasks(axes: Sequence[Axis], body: Body) -> Body:
+def as_tasks(axes: Sequence[Axis], body: Body, binding: Binding = Binding.TASKS) -> Body:
     """One for each point of `axes`."""
     task = Axis("task", volume(axes))
     for each, index in reversed(unflattened(task, axes).items()):
         body = [Let(each, 0 if each.extent == 1 else index, body)]
-    return [For(task, body, Binding.TASKS)]
+    return [For(task, body, binding)]
 
 
 def accumulating(fold: Reduction, total: Store) -> Store:

@@ -24,7 +24,7 @@ from torchfuse.schedule.cpu.product.cutting import (
 from torchfuse.schedule.cpu.rounding import with_cheap_rounding
 from torchfuse.schedule.cpu.task import Machine, Nest, Pieces, as_tasks
 from torchfuse.schedule.cpu.vectors import VectorLoop
-from torchfuse.schedule.statements import Body, For, Function, Let, Write
+from torchfuse.schedule.statements import Binding, Body, For, Function, Let, Write
 
 
 class Blocks:
@@ -131,7 +131,7 @@ class Blocks:
         points = volume(self._whole.axes)
         data = sum(volume(each.axes) for each in self._whole.accesses)
         nest = Nest(
-            Function(as_tasks([*self.outer, self.part], body), self.lane),
+            Function(as_tasks([*self.outer, self.part], body, Binding.SHARED_TASKS), self.lane),
             points,
             (points * len(self.elements) + 4 * data) // self.lanes,
             bytes_moved(self._whole, self.machine.sizes),
