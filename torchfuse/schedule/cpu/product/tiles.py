@@ -151,7 +151,9 @@ class _Tiles:
         if fast.is_multiple_of(length):
             return body
         rest, last = fast.count % length, fast.whole % length
-        is_padded = self.is_packed or fast.is_multiple_of(lanes)
+        # Only the packed copies are padded. A scale for each column, say, is read where it lies.
+        reads_unpacked = any(fast.position in each.axes for each in self.blocks.elements)
+        is_padded = fast.is_multiple_of(lanes) or (self.is_packed and not reads_unpacked)
         if is_padded and isinstance(last, int) and fast.size % length in (0, last):
             tail: Body = [If((Below(0, rest),), self._tile(0, -(-last // lanes), None))]
         else:
