@@ -151,7 +151,7 @@ def _as_product(
     axes: tuple[Axis, ...], depth: tuple[Axis, ...], operands: Iterable[Set[Axis]], has_dot: bool
 ) -> Product | None:
     spans = [{*each} - {*depth} for each in operands if not each.isdisjoint(depth)]
-    if len(spans) < 2:
+    if len(spans) < (1 if has_dot else 2):
         return None
     first = max(spans, key=len)
     second = {each for span in spans if not span <= first for each in span}
@@ -160,7 +160,8 @@ def _as_product(
     parallel = [each for each in axes if each not in depth]
     one = tuple(each for each in parallel if each in first and each not in second)
     other = tuple(each for each in parallel if each not in first)
-    if not ((one or other) if has_dot else (one and second)):
+    # In `g.expand(m, k) @ w` only `w` is loaded along the depth, and each of the rows uses it.
+    if not ((other or (one and len(spans) > 1)) if has_dot else (one and second)):
         return None
     rows, columns = sorted((one, other), key=lambda side: [*map(parallel.index, side[-1:])])
     return Product(axes, depth, rows, columns)

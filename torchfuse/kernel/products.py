@@ -46,8 +46,8 @@ def operands_of(
     return [
         term
         for term in frontier(elements, is_one_sided)
-        if term.axes & depth and term.axes.isdisjoint(other) and find(Load, [term])
-        if not (own and term.axes.isdisjoint(own))
+        if term.axes & depth and term.axes.isdisjoint(other)
+        if (not term.axes.isdisjoint(own) if own else find(Load, [term]))
     ]
 
 

@@ -13,7 +13,7 @@ import torch
 from torchfuse.ir.form import Form, classify
 from torchfuse.ir.index import Axis, Expr, Index, axis, ceil_div, clamp, exact_quotient, product
 from torchfuse.ir.layout import contiguous_strides, volume
-from torchfuse.ir.scalar import Apply, Load, Reduction, Scalar
+from torchfuse.ir.scalar import Apply, IndexValue, Load, NonNegative, Reduction, Scalar
 from torchfuse.ir.term import Rewriter, axes_of, find, walk
 from torchfuse.kernel.memory import Access, Store, Transpose
 
@@ -47,11 +47,14 @@ class Section:
         sweeps_once = not any(isinstance(term, Reduction) for term in inside) and all(
             store.axes == parallel for store in self.stores
         )
+        has_dot = any(each.op == "dot" for each in folds)
+        # A matrix product's operand may be made from its indices alone, as a triangular mask is.
+        sources = (Load, IndexValue, NonNegative) if has_dot else Load
         form = classify(
             self.axes,
             (each.over for each in folds),
-            (term.axes for term in inside if sweeps_once and isinstance(term, Load)),
-            has_dot=any(each.op == "dot" for each in folds),
+            (term.axes for term in inside if sweeps_once and isinstance(term, sources)),
+            has_dot,
         )
         assert form is not None, "the planner makes only patterns that have a form"
         return form
