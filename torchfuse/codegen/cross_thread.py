@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from torchfuse.schedule.gpu.teams import BLOCK
 from torchfuse.schedule.statements import (
-    Block,
     Body,
+    Compound,
     Function,
     HelperCall,
     Method,
@@ -37,7 +37,7 @@ def lower_thread_reductions(function: Function, warp_size: int) -> Function:
     def lowered(body: Body) -> list[Statement]:
         statements: list[Statement] = []
         for each in body:
-            if isinstance(each, Block):
+            if isinstance(each, Compound):
                 statements.append(replace(each, body=lowered(each.body)))
             elif not isinstance(each, ThreadReduce):
                 statements.append(each)

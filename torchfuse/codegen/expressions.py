@@ -112,11 +112,11 @@ class Expressions:
         return text if self.varies(term) else f"splat<{self.width}>({text})"
 
     def varies(self, term: Term | int) -> bool:
-        """From one lane of a CPU vector to the next."""
+        """Whether the term differs from one lane of a CPU vector to the next."""
         return isinstance(term, Term) and (self.along in term.axes or self.lanes in term.axes)
 
     def element(self, variable: Variable) -> str:
-        """Of a pack, the whole pack."""
+        """The text that names a variable's current element, or the whole of its current pack."""
         at = variable.at[:-1] if isinstance(variable, Pack) or self.lanes else variable.at
         return variable.name + "".join(f"[{self.value(each)}]" for each in at)
 
@@ -128,8 +128,8 @@ class Expressions:
         place: Hashable = getattr(term, "buffer", None) or getattr(term, "name", None)
         text = self._expression(term)
         name = self.fresh(getattr(term, "op", None) or type(term).__name__.lower())
-        kind = self.dialect.index_type if isinstance(term, Expr) else "auto"
-        self.scopes.add(f"const {kind} {name} = {text};", self.scopes.hoist(term, name, place))
+        ctype = self.dialect.index_type if isinstance(term, Expr) else "auto"
+        self.scopes.add(f"const {ctype} {name} = {text};", self.scopes.hoist(term, name, place))
 
     def _index(self, index: Index) -> str:
         return index_text(index, self.scopes.text)
@@ -178,8 +178,8 @@ class Expressions:
             case IndexValue(index, dtype):
                 return self._index_vector(index, NAMES[dtype])
             case NonNegative(index):
-                kind = "i32" if at_most(-(1 << 30), index) and at_most(index, 1 << 30) else "i64"
-                return f"le(splat<{n}>({kind}(0)), {self._index_vector(index, kind)})"
+                ctype = "i32" if at_most(-(1 << 30), index) and at_most(index, 1 << 30) else "i64"
+                return f"le(splat<{n}>({ctype}(0)), {self._index_vector(index, ctype)})"
             case Below(self.lanes, limit):
                 return f"first_lanes<{n}>({self._index(limit)})"
             case Apply("check_divisor", (divisor,)):
@@ -210,17 +210,17 @@ class Expressions:
                 return self.is_contiguous(inner)
         return False
 
-    def _index_vector(self, index: Index, kind: str) -> str:
+    def _index_vector(self, index: Index, ctype: str) -> str:
         stride, n = self._stride(index), self.width
         if stride is None:
-            skip = "" if self.count is None else f"if (lane >= {self.in_use()}) return {kind}(0); "
-            return f"per_lane<{kind}, {n}>({self.by_lane(index, kind, skip)})"
-        steps = f"iota<{kind}, {n}>()"
+            skip = "" if self.count is None else f"if (lane >= {self.in_use()}) return {ctype}(0); "
+            return f"per_lane<{ctype}, {n}>({self.by_lane(index, ctype, skip)})"
+        steps = f"iota<{ctype}, {n}>()"
         if stride != 1:
-            steps = f"mul({steps}, splat<{n}>({kind}({self._index(stride)})))"
-        return f"add(splat<{n}>({kind}({self._index(index)})), {steps})"
+            steps = f"mul({steps}, splat<{n}>({ctype}({self._index(stride)})))"
+        return f"add(splat<{n}>({ctype}({self._index(index)})), {steps})"
 
-    def by_lane(self, root: Index, kind: str = "i64", first: str = "") -> str:
+    def by_lane(self, root: Index, ctype: str = "i64", first: str = "") -> str:
         """A function from a lane to its index. Each division in it is made once."""
         self.value(root)
         names: dict[Term | None, str] = {self.along: f"({self.along} + lane)"}
@@ -239,4 +239,4 @@ class Expressions:
                 continue
             names[atom] = f"at_{len(names)}"
             body += f"const i64 {names[atom]} = {source}; "
-        return f"[&](int lane) {{ {body}return {kind}({text(root)}); }}"
+        return f"[&](int lane) {{ {body}return {ctype}({text(root)}); }}"

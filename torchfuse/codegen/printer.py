@@ -18,8 +18,8 @@ from torchfuse.schedule.statements import (
     Assign,
     Barrier,
     Binding,
-    Block,
     Body,
+    Compound,
     Declare,
     For,
     Function,
@@ -46,7 +46,7 @@ _PRAGMAS = {Binding.ROLLED: "#pragma unroll 1\n", Binding.UNROLLED: "#pragma unr
 def print_function(
     function: Function, name: str, dialect: Dialect
 ) -> tuple[str, dict[Buffer | Symbol, str]]:
-    """Also gives what it takes after its block or worker, with its own name for each."""
+    """The function's text, and its name for each buffer and symbol that it takes."""
     printer = _Printer(dialect, function.lanes, Scopes(_changed_in(function.body)))
     printer.body(function.body)
     storage = "__shared__" if dialect.on_gpu else "alignas(64)"
@@ -80,7 +80,7 @@ def _slots_name(slots: SharedSlots) -> str:
 class _Printer(Expressions):
     def body(self, body: Body) -> None:
         for statement in body:
-            if isinstance(statement, Block):
+            if isinstance(statement, Compound):
                 # Braces keep apart the names that neighbouring blocks declare.
                 alike = sum(type(each) is type(statement) for each in body)
                 self._block(statement, needs_braces=alike > 1 or statement is not body[-1])
@@ -89,7 +89,7 @@ class _Printer(Expressions):
                     self.scopes.add(line)
                 self.scopes.change(changed_by(statement))
 
-    def _block(self, block: Block, needs_braces: bool) -> None:
+    def _block(self, block: Compound, needs_braces: bool) -> None:
         scopes, outside = self.scopes, (self.along, self.count)
         header, start = self._opening(block)
         scopes.open()
@@ -113,9 +113,9 @@ class _Printer(Expressions):
         for line in [braced(header, lines)] if header or needs_braces else lines:
             scopes.add(line)
 
-    def _opening(self, block: Block) -> tuple[str, str | None]:
+    def _opening(self, block: Compound) -> tuple[str, str | None]:
         """A block's header, and the value of its axis unless the header gives it one."""
-        kind, value = self.dialect.index_type, self.value
+        ctype, value = self.dialect.index_type, self.value
         match block:
             case If(conditions):
                 return f"if ({' && '.join(map(value, conditions))})", None
@@ -144,7 +144,7 @@ class _Printer(Expressions):
         assert isinstance(block, For)
         axis, stop = block.axis, block.axis.extent if block.stop is None else block.stop
         advance = f"++{axis}" if block.step == 1 else f"{axis} += {block.step}"
-        loop = f"for ({kind} {axis} = {value(block.start)}; {axis} < {value(stop)}; {advance})"
+        loop = f"for ({ctype} {axis} = {value(block.start)}; {axis} < {value(stop)}; {advance})"
         return _PRAGMAS.get(block.binding, "") + loop, None
 
     def _lines(self, statement: Statement) -> Sequence[str]:
@@ -182,10 +182,10 @@ class _Printer(Expressions):
         if self.lanes and initial:
             return f"auto {variable.name} = {self.vector(initial)};"
         extents = [each.extent for each in variable.at if isinstance(each, Axis)]
-        kind = value_type(variable.dtype)
+        ctype = value_type(variable.dtype)
         if isinstance(variable, Pack):
-            kind = f"Pack<{NAMES[variable.dtype]}, {extents.pop()}>"
-        head = f"{kind} {variable.name}{''.join(f'[{extent}]' for extent in extents)}"
+            ctype = f"Pack<{NAMES[variable.dtype]}, {extents.pop()}>"
+        head = f"{ctype} {variable.name}{''.join(f'[{extent}]' for extent in extents)}"
         if initial is None:
             return f"{head};"
         text = self.value(initial)

@@ -55,7 +55,7 @@ class Scopes:
         return self._known[term].text
 
     def bind(self, term: Term, text: str) -> None:
-        """In the innermost block."""
+        """Records the text of a term, until the innermost block closes."""
         self._known[term] = _Known(text, self.depth, frozenset())
         self._terms[-1].append(term)
 
@@ -75,7 +75,7 @@ class Scopes:
         return depth
 
     def change(self, places: Iterable[Hashable]) -> None:
-        """What was computed from them no longer holds."""
+        """Forgets each term that was computed from these buffers or variables."""
         for place in places:
             self._current_at[place] = self.depth
             for term in self._computed_from.pop(place, ()):

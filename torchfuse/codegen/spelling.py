@@ -10,11 +10,11 @@ import torch
 
 from torchfuse.ir.dtypes import FLOAT8, HALVES, NAMES, math_dtype, saturates
 from torchfuse.ir.index import Clamp, Expr, Index, Quotient, Residue, Sum, at_most, format_sum
-from torchfuse.ir.ops import OPS
 from torchfuse.ir.scalar import Apply, Const
 from torchfuse.kernel.memory import Buffer, Role
 
 _WIDTH = 92
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
 
 
 def value_type(dtype: torch.dtype) -> str:
@@ -22,13 +22,13 @@ def value_type(dtype: torch.dtype) -> str:
 
 
 def state_type(dtypes: Sequence[torch.dtype]) -> str:
-    """Of a reducer's state."""
+    """The C++ type of a reducer's state, whose fields have these dtypes."""
     fields = ", ".join(map(value_type, dtypes))
     return [fields, f"Pair<{fields}>", f"Triple<{fields}>"][len(dtypes) - 1]
 
 
 def parameter_type(buffer: Buffer) -> str:
-    """Each is 8 bytes wide."""
+    """The C++ type of a kernel's parameter. Every parameter is 8 bytes wide."""
     if buffer.by_value:
         return "f64" if buffer.dtype.is_floating_point else "i64"
     return f"{'const ' * (buffer.role is Role.INPUT)}{NAMES[buffer.dtype]}*"
@@ -50,8 +50,8 @@ def operation(term: Apply, operands: Sequence[str]) -> str:
     op, on_floats = term.op, term.args[-1].dtype.is_floating_point
     if op == "cast":
         op = _conversion(term.args[0].dtype, term.dtype)
-    elif on_floats and op in OPS and OPS[op].infix:
-        return f" {OPS[op].infix} ".join(operands)
+    elif on_floats and op in _INFIX:
+        return f" {_INFIX[op]} ".join(operands)
     elif on_floats and op == "neg":
         op = "-"
     return f"{op}({', '.join(operands)})"
@@ -78,7 +78,7 @@ def atom_text(atom: Expr, index_type: str, text: Callable[[Index], str]) -> str:
         return f"{name}<{index_type}>({text(atom.index)}, {text(atom.last)})"
     assert isinstance(atom, (Quotient, Residue)), f"{atom} is used outside its loop"
     by = text(atom.divisor)
-    if not at_most(1, atom.divisor):  # Where there is nothing to do it may be 0, and must not trap.
+    if not at_most(1, atom.divisor):  # With empty tensors a divisor may be 0, which would trap.
         by = f"maximum<{index_type}>({by}, 1)"
     sign = "unsigned" if at_most(0, atom.dividend) else "floor"
     name = "div" if isinstance(atom, Quotient) else "mod"

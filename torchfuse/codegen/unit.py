@@ -116,7 +116,7 @@ def _named(kernel: Kernel, body: str) -> tuple[str, str]:
 
 
 def _size(size: Index, prefix: str = "") -> str:
-    """In an entry point, where the symbols are 64 bits wide."""
+    """The text of a size in an entry point, where the symbols are 64 bits wide."""
     return index_text(
         size,
         lambda atom: (
@@ -164,7 +164,7 @@ class _Unit:
                 lower_thread_reductions(function, target.warp_size), dialect
             )
             callers[name].append((function.blocks, arguments))
-        # Without the 1, ptxas spills a few registers to fit one more block.
+        # Without a minimum of 1 block in the launch bounds, ptxas spills registers to fit another.
         head = (
             f'extern "C" __global__ void __launch_bounds__({stage.threads}, 1)\n{_KERNEL}{suffix}'
         )

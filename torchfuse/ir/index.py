@@ -210,15 +210,15 @@ def _polynomial(terms: Iterable[tuple[Monomial, int]]) -> Index:
     factors: dict[Monomial, int] = {}
     for monomial, factor in terms:
         factors[monomial] = factors.get(monomial, 0) + factor
-    kept = sorted((term for term in factors.items() if term[1]), key=lambda t: _rank(t[0]))
-    match kept:
+    nonzero = sorted((term for term in factors.items() if term[1]), key=lambda t: _rank(t[0]))
+    match nonzero:
         case []:
             return 0
         case [((), constant)]:
             return constant
         case [((atom,), 1)]:
             return atom
-    return Sum(tuple(kept))
+    return Sum(tuple(nonzero))
 
 
 def _rank(monomial: Monomial) -> tuple[int, list[int]]:
@@ -335,7 +335,10 @@ def _least(atom: Expr) -> int | None:
 
 
 def _long_division(size: Index, divisor: Index) -> tuple[Index, Index]:
-    """`size` as `quotient * divisor + rest`, moving only terms that the divisor's leader fits."""
+    """`size` as `quotient * divisor + rest`.
+
+    Only multiples of the divisor's leading term go into the quotient.
+    """
     leader, leading_factor = terms_of(divisor)[0]
     for monomial, factor in terms_of(size):
         others = list(monomial)
@@ -415,7 +418,7 @@ def ceil_div(size: Index, divisor: Index) -> Index:
 
 
 def symbols_in(roots: Iterable[Any]) -> list[Symbol]:
-    """Those in the extents of axes too."""
+    """The symbols in `roots`, and in the extents of their axes."""
     terms = list(walk(roots))
     terms += walk(term.extent for term in terms if isinstance(term, Axis))
     return sorted({term for term in terms if isinstance(term, Symbol)}, key=str)

@@ -12,8 +12,6 @@ from dataclasses import dataclass
 class Op:
     #: Roughly, in vector instructions.
     cost: int = 1
-    #: The C operator, on floats.
-    infix: str | None = None
     gives_bool: bool = False
     #: Its result is one of its operands but for the sign, so it never needs rounding.
     exact: bool = False
@@ -24,19 +22,17 @@ def _each(names: str, op: Op) -> dict[str, Op]:
 
 
 OPS = {
-    "add": Op(infix="+"),
-    "sub": Op(infix="-"),
-    "mul": Op(infix="*"),
-    "div": Op(6, infix="/"),
+    **_each("add sub mul", Op()),
+    "div": Op(6),
     **_each("neg abs where copysign larger", Op(exact=True)),
     **_each("maximum minimum", Op(2, exact=True)),
     **_each("lt le eq ne signbit", Op(gives_bool=True)),
     **_each("fma floor ceil trunc round bit_and bit_or bit_xor bit_not check_divisor", Op()),
-    # Fused where that is fast, while "fma" always is.
+    # `a * b + c`, rounded once only where the hardware makes that fast. "fma" always rounds once.
     "multiply_add": Op(),
     **_each("shift_left shift_right", Op(2)),
     "sqrt": Op(6),
-    # Of a number that is at least 1, and good to its last place but one.
+    # `1 / x` for x >= 1 only. Its last bit may be wrong.
     "reciprocal": Op(4),
     "exp_nonpositive": Op(12),
     **_each("exp exp2", Op(14)),

@@ -94,8 +94,8 @@ def walk(roots: Iterable[Any], stop: Callable[[Any], bool] | None = None) -> Ite
 Found = TypeVar("Found", bound=Term)
 
 
-def find(kind: type[Found], roots: Iterable[Any]) -> list[Found]:
-    return [term for term in walk(roots) if isinstance(term, kind)]
+def find(cls: type[Found], roots: Iterable[Any]) -> list[Found]:
+    return [term for term in walk(roots) if isinstance(term, cls)]
 
 
 class Rewriter:

@@ -82,7 +82,7 @@ class Section:
         return self.rewritten({old: index}, (*self.axes[:at], *new, *self.axes[at + 1 :]))
 
     def with_stores(self, stores: Iterable[Store]) -> Section:
-        """Without the axes that they do not need."""
+        """A section that makes these stores instead, without the axes that they do not need."""
         stores = tuple(stores)
         used = axes_of(*stores, *(a for each in find(Reduction, stores) for a in each.over))
         return replace(self, axes=tuple(a for a in self.axes if a in used), stores=stores)

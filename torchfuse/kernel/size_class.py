@@ -61,5 +61,5 @@ class SizeClass:
 
 
 def power_of_two_above(number: int) -> int:
-    """The least that is no smaller than `number`."""
+    """The least power of two that is no smaller than `number`."""
     return 1 << max(number - 1, 0).bit_length()

@@ -16,20 +16,21 @@ from torchfuse.kernel.size_class import SizeClass
 from torchfuse.kernel.stages import Workspace, repeats_a_write_in_place, unfuse
 from torchfuse.kernel.sweeps import plan_sweeps
 
-Nest = TypeVar("Nest")
+#: What a target makes of a section: a `Nest` on the CPU, and `Teams` on a GPU.
+Scheduled = TypeVar("Scheduled")
 
 
 def in_stages(
     sections: Iterable[Section],
     workspace: Workspace,
-    schedule: Callable[[Section], Sequence[Nest | Section]],
-) -> list[list[Nest]]:
+    schedule: Callable[[Section], Sequence[Scheduled | Section]],
+) -> list[list[Scheduled]]:
     """Sections are independent, so the first nests of all run together, then the second ones.
 
     `schedule` gives what runs for a section, in order: nests, and sections still to be scheduled.
     """
 
-    def nests(pieces: Iterable[Nest | Section]) -> Iterator[Nest]:
+    def nests(pieces: Iterable[Scheduled | Section]) -> Iterator[Scheduled]:
         for piece in pieces:
             yield from nests(schedule(piece)) if isinstance(piece, Section) else [piece]
 

@@ -83,7 +83,7 @@ class For:
     body: Body
     binding: Binding = Binding.SERIAL
     start: Index = 0
-    #: None is the axis's extent.
+    #: Where the loop ends. None stands for the axis's extent.
     stop: Index | None = None
     step: int = 1
 
@@ -200,19 +200,19 @@ class HelperCall:
     shared: SharedSlots | None
 
 
-Block = For | Let | Vector | If
+Compound = For | Let | Vector | If
 Statement: TypeAlias = (
-    Block | Declare | Assign | Write | Prefetch | MovePack | Transpose | Barrier
+    Compound | Declare | Assign | Write | Prefetch | MovePack | Transpose | Barrier
     | LaneReduce | ThreadReduce | SharedSlots | HelperCall
 )  # fmt: skip
 Body: TypeAlias = Sequence[Statement]
 
 
 def every(body: Iterable[Statement]) -> Iterator[Statement]:
-    """The statements at all depths, each block before its body."""
+    """The statements at all depths, each before those inside it."""
     for statement in body:
         yield statement
-        if isinstance(statement, Block):
+        if isinstance(statement, Compound):
             yield from every(statement.body)
 
 
@@ -248,7 +248,7 @@ class Stage:
     """Independent functions. The next stage starts when all of them have ended."""
 
     functions: Sequence[Function]
-    #: In a block, on a GPU.
+    #: The threads in a block, on a GPU.
     threads: int = 1
     #: On the CPU, other threads are woken only if each of these holds.
     worth_threads: tuple[Below, ...] = ()
@@ -257,7 +257,7 @@ class Stage:
 @dataclass(frozen=True)
 class Schedule:
     stages: Sequence[Stage]
-    #: The elements in each.
+    #: The number of elements in each workspace.
     workspaces: dict[Buffer, Index]
     index_dtype: torch.dtype
     #: Python conditions on the symbols, under which this schedule is the right one.

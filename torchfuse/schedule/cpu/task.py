@@ -105,11 +105,11 @@ class Task:
 
     @property
     def least_length(self) -> int:
-        """Of the last axis."""
+        """A lower bound on the length of the last axis."""
         return self.sizes.floor(self.section.axes[-1].extent, _SHORT_ROW)
 
     def varies(self, term: Term) -> bool:
-        """From one lane to the next."""
+        """Whether the term differs from one lane to the next."""
         return self.vectors.along in term.axes
 
     def loops(self, axes: Sequence[Axis], body: Body) -> Body:
@@ -124,7 +124,7 @@ class Task:
     def write_all(
         self, stores: Iterable[Store], copies: int = 1, ahead: Sequence[Load] = ()
     ) -> Body:
-        """At every point of the last axis."""
+        """Makes the stores at every point of the last axis."""
         body = self.write(stores)
         return self.vectors.loop(lambda *_: body, copies, ahead) if body else []
 
@@ -210,7 +210,7 @@ class Task:
 
 
 def as_tasks(axes: Sequence[Axis], body: Body, binding: Binding = Binding.TASKS) -> Body:
-    """One for each point of `axes`."""
+    """A loop that runs `body` as one task for each point of `axes`."""
     task = Axis("task", volume(axes))
     for each, index in reversed(unflattened(task, axes).items()):
         body = [Let(each, 0 if each.extent == 1 else index, body)]

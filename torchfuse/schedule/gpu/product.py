@@ -43,7 +43,7 @@ Side = tuple[Axis, ...]
 _SHORT = 16
 #: The points of a long side that a thread takes.
 _TILE = 4
-#: Of a thread's registers, for its partial results. By columns it has twice as many.
+#: The bytes of registers for a thread's partial results; twice this if it owns columns.
 _TOTALS_BYTES = 256
 #: Packs of weights that a thread asks for at once.
 _IN_FLIGHT = 2 * DEPTH
@@ -172,7 +172,9 @@ def _by_columns(section: Section, width: int, machine: Machine) -> Teams:
 
 
 def _enough_threads(machine: Machine) -> int:
-    """A block on three of four multiprocessors, as each thread has many packs in flight."""
+    """The threads that keep memory busy: one block on each of three quarters of the
+    multiprocessors, since each thread has many packs in flight.
+    """
     return machine.target.multiprocessors * BLOCK * 3 // 4
 
 

@@ -86,7 +86,10 @@ class _Thread:
         self.packs = Packs(teams.lane, sizes, self.names)
 
     def _without_idle_checks(self, section: Section) -> Section:
-        """The first row's indices may be overwritten by the time an idle thread looks at them."""
+        """Turns off the index checks of threads whose row does not exist.
+
+        They stand on the first row, whose own team may have overwritten its indices by then.
+        """
 
         def guarded(term: Term) -> Term:
             if not isinstance(term, Checked):
@@ -135,7 +138,7 @@ class _Thread:
         ]
 
     def _each_pack(self, body: Body) -> Body:
-        """That this thread has in registers."""
+        """Runs `body` for each pack that this thread has in registers."""
         teams, element = self.teams, self.teams.element
         index: Index = self.rank + (self.k * teams.size if teams.depth > 1 else 0)
         index += self.start if teams.streams else 0

@@ -40,7 +40,8 @@ class Blocks:
         self._whole = section
         stores_slow = stored_side(section, slow.axes, fast.axes, machine) is slow.axes
         self.part, section, self._second_stage = in_parts(section, (slow, fast), depth, machine)
-        # A flat side divides to find its axes again, which the epilogue's vectors cannot afford.
+        # Indices into flattened axes need divisions, so the side with the epilogue's vectors is
+        # not flattened.
         section, self.slow = in_blocks(section, slow, "slow", machine, flatten=not stores_slow)
         section, self.fast = in_blocks(section, fast, "fast", machine, flatten=stores_slow)
         section, self.deep = in_blocks(section, depth, "k", machine)
@@ -48,7 +49,7 @@ class Blocks:
         self._section = with_cheap_rounding(section)
         self.stored = self.slow if stores_slow else self.fast
         self.depth = self.deep.axes
-        #: Across the blocks of the depth.
+        #: Counts the runs, which are the blocks of the depth.
         self.run = run if isinstance(run, Axis) else Axis("run", 1)
         self._accumulates = self.run.extent != 1 or self.part.extent != 1
         # Tasks that follow each other share the fast side's block, which is then in cache.
@@ -80,12 +81,12 @@ class Blocks:
         return VectorLoop(along, self.trips(along) if trips is None else trips, self.lanes)
 
     def write_all(self, axes: Sequence[Axis], stores: Iterable[Store]) -> Body:
-        """At every point of `axes`, in vectors along the last."""
+        """Makes the stores at every point of `axes`, in vectors along the last."""
         write = [Write(tuple(stores))]
         return self.loops(axes[:-1], self.vectors(axes[-1]).loop(lambda *_: write))
 
     def array(self, stem: str, like: Scalar, size: int) -> Buffer:
-        """With room for a whole vector after its last element."""
+        """A new array on the stack, with room for a whole vector after its last element."""
         return Buffer(self.names.fresh(stem), Role.TILE, like.dtype, size + self.lanes)
 
     @property

@@ -25,7 +25,7 @@ def in_panels(blocks: Blocks, side: Block, panel: Axis, within: Axis) -> Pieces:
     placed = Rewriter({side.position: side.held(panel * width + within, width)})
     is_across = lies_along(blocks.data(side), side.position)
 
-    def pack(operands: Sequence[Scalar], places: Sequence[Load]) -> Body:
+    def if_in_block(operands: Sequence[Scalar], places: Sequence[Load]) -> Body:
         return [If((Below(panel * width, side.count),), one_panel(operands, places))]
 
     def one_panel(operands: Sequence[Scalar], places: Sequence[Load]) -> Body:
@@ -50,7 +50,7 @@ def in_panels(blocks: Blocks, side: Block, panel: Axis, within: Axis) -> Pieces:
 
     cell = (panel * blocks.deep.room + flatten(depth)) * width + within
     size = ceil_div(side.room, width) * width * blocks.deep.room
-    return _shared(blocks, side, blocks.operands(side), (cell, size), pack, [panel])
+    return _shared(blocks, side, blocks.operands(side), (cell, size), if_in_block, [panel])
 
 
 def in_rows(blocks: Blocks, side: Block, operands: Sequence[Scalar]) -> Pieces:

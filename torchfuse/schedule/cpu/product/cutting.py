@@ -33,7 +33,7 @@ class Cut:
 
 @dataclass(frozen=True)
 class Block:
-    """Of a product's rows, of its columns, or of its depth."""
+    """The part of a product's rows, columns or depth that a task works on at once."""
 
     axes: tuple[Axis, ...]
     #: Counts through the points of `axes`.
@@ -50,7 +50,7 @@ class Block:
 
     @property
     def room(self) -> Index:
-        """What a copy must set aside for it."""
+        """The positions that a copy of this block needs room for."""
         return clamp(self.whole, self.size)
 
     def is_multiple_of(self, unit: int) -> bool:
@@ -68,7 +68,7 @@ class Block:
 
 
 def estimate(axes: Iterable[Axis], machine: Machine) -> int:
-    """Their points. A symbolic size stands for its whole class, so that it has few variants."""
+    """How many points the axes span. A symbolic size counts as the typical one of its class."""
     extents = (each.extent for each in axes)
     return math.prod(n if isinstance(n, int) else _CLASSES[_bound(n, machine)] for n in extents)
 

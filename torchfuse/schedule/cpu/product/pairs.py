@@ -48,7 +48,7 @@ def _factors(summand: Scalar) -> tuple[Scalar, ...]:
 
 
 def _word(sizes: SizeClass, even: Scalar, odd: Scalar) -> Scalar:
-    """Neighbours in memory are a word already."""
+    """Two bfloat16 values as one 32-bit word. If they are neighbours in memory, it is one load."""
     if isinstance(even, Load) and odd is Load(even.buffer, even.offset + 1, even.dtype):
         steps = by_varying_part(even.offset)
         if all(sizes.divides(2, step) for step in steps.values()):

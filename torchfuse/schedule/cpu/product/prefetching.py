@@ -19,7 +19,7 @@ from torchfuse.schedule.cpu.vectors import CACHE_LINE
 class Turn(NamedTuple):
     number: Index
     of: int
-    #: Along the depth, until the next requests.
+    #: The steps along the depth between one round of requests and the next.
     steps: int
 
     def share(self, requests: int) -> list[Index]:
@@ -30,7 +30,7 @@ class Turn(NamedTuple):
 def next_tile(
     blocks: Blocks, data: Load | None, first: Index, height: int, turn: Turn
 ) -> list[Load]:
-    """For rows that lie along the depth."""
+    """The loads to prefetch from the next tile, where the operand lies along the depth."""
     position = blocks.slow.position
     stride = stride_along(data.offset, position) if data else None
     if not (data and stride and stride_along(data.offset, blocks.depth[-1]) in (1, 2)):
@@ -48,7 +48,7 @@ def next_tile(
 
 
 def next_block(blocks: Blocks, data: Load, turn: Turn) -> list[Load]:
-    """For rows that lie across the depth."""
+    """The loads to prefetch from the next block, where the operand lies across the depth."""
     side, steps, line = blocks.slow, turn.steps, CACHE_LINE // data.dtype.itemsize
     down, to_next_run = (stride_along(data.offset, each) for each in (blocks.depth[-1], blocks.run))
     if down is None or to_next_run is None:

@@ -194,9 +194,10 @@ class _Tiles:
         blocks, along = self.blocks, self.blocks.depth[-1]
         if not self.ahead:
             return blocks.loops(blocks.depth, step)
-        run, trips = self.steps, blocks.trips(along)
+        steps, trips = self.steps, blocks.trips(along)
         line = Axis("line", along.extent)
         hints = [Prefetch(Rewriter({along: line})(each)) for each in self.ahead]
-        stop = line + (run if trips % run == 0 else clamp(trips - line, run))
-        lines = For(line, [*hints, For(along, step, start=line, stop=stop)], stop=trips, step=run)
+        stop = line + (steps if trips % steps == 0 else clamp(trips - line, steps))
+        one_line: Body = [*hints, For(along, step, start=line, stop=stop)]
+        lines = For(line, one_line, stop=trips, step=steps)
         return blocks.loops(blocks.depth[:-1], [lines])
