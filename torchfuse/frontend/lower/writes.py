@@ -56,11 +56,11 @@ def lower_write(node: fx.Node, survey: Survey, builder: Builder) -> View:
         raise Unsupported("it writes nothing")
     place = offset_at(index, destination.strides) + destination.offset
     # A kernel takes a bad index for 0 and raises afterwards, so that element is given its own bits.
-    kept = Lazy(new.shape, Load(old.name, place, old.dtype))
+    unchanged = Lazy(new.shape, Load(old.name, place, old.dtype))
     for each in index:
         if isinstance(each, Checked):
             position = Lazy(new.shape, each.value)
-            new = where((position >= 0) & (position < each.size), new, kept)
+            new = where((position >= 0) & (position < each.size), new, unchanged)
     body = keeping_checks(new.body, index)
     return replace(destination, base=builder.write(node, new.shape, body, old, place).name)
 

@@ -10,7 +10,7 @@ from torchfuse.kernel.sweeps import is_single_sweep
 from torchfuse.schedule.gpu.streaming import resident_or_streamed
 from torchfuse.schedule.gpu.teams import (
     BLOCK,
-    DEPTH,
+    IN_FLIGHT,
     LONGEST_RUN,
     Machine,
     Pieces,
@@ -36,8 +36,8 @@ def _teams_for(section: Section, machine: Machine) -> Teams:
     if sizes.at_most(count, across // 2):
         across = sizes.ceiling(count)
     size = BLOCK // power_of_two_above(across)
-    if sizes.at_most(height, size * DEPTH):
-        size = power_of_two_above(-(-sizes.ceiling(height) // DEPTH))
+    if sizes.at_most(height, size * IN_FLIGHT):
+        size = power_of_two_above(-(-sizes.ceiling(height) // IN_FLIGHT))
     # A taller team means a narrower strip, which is worth it only to read a column once.
     taller = [] if is_single_sweep(section) else [each for each in (16, 32) if each > size]
     return fitted(teams, section, [size, *taller], machine)

@@ -18,7 +18,7 @@ from torchfuse.schedule.gpu.teams import (
     Teams,
     as_axis,
     dealt,
-    streaming_depth,
+    streamed_in_flight,
     widest_pack,
 )
 
@@ -45,16 +45,16 @@ def without_odd_tail(section: Section, sizes: SizeClass) -> Iterator[Section]:
     yield section
 
 
-def in_runs(section: Section, machine: Machine, deepest: int | None = None) -> Teams:
+def in_runs(section: Section, machine: Machine, most_in_flight: int | None = None) -> Teams:
     """Each block is one team, with a run of the packs."""
     teams = dealt(section, section.axes, machine.sizes)
     small = machine.sizes.at_most(teams.element.extent, 2 * machine.full)
-    depth = 1 if small else deepest or streaming_depth(section, teams.width)
+    in_flight = 1 if small else most_in_flight or streamed_in_flight(section, teams.width)
     if teams.element not in teams.section.axes:
         return teams
-    runs, outer, element = teams.section.tiled(teams.element, BLOCK * depth)
+    runs, outer, element = teams.section.tiled(teams.element, BLOCK * in_flight)
     axes = as_axis(outer, "outer"), as_axis(element, "element"), teams.lane
-    return Teams(runs, *axes, depth=depth)
+    return Teams(runs, *axes, in_flight=in_flight)
 
 
 def _transposing(section: Section, machine: Machine) -> Teams | None:
@@ -73,4 +73,4 @@ def _transposing(section: Section, machine: Machine) -> Teams | None:
     # The odd pitch spreads a column of the tile over all the banks.
     section = through_tiles(section, as_axis(row, "row"), (side, side, side + 1))
     teams = dealt(section, [row, columns], machine.sizes)
-    return replace(teams, depth=-(-fixed(teams.element.extent) // BLOCK))
+    return replace(teams, in_flight=-(-fixed(teams.element.extent) // BLOCK))

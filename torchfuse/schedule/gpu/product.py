@@ -28,7 +28,7 @@ from torchfuse.schedule.common import bytes_moved
 from torchfuse.schedule.gpu import columns, loop, rows
 from torchfuse.schedule.gpu.teams import (
     BLOCK,
-    DEPTH,
+    IN_FLIGHT,
     LONGEST_RUN,
     PACK_BYTES,
     Machine,
@@ -46,7 +46,7 @@ _TILE = 4
 #: The bytes of registers for a thread's partial results; twice this if it owns columns.
 _TOTALS_BYTES = 256
 #: Packs of weights that a thread asks for at once.
-_IN_FLIGHT = 2 * DEPTH
+_MOST_IN_FLIGHT = 2 * IN_FLIGHT
 #: With this many multiply-adds for each pack, arithmetic hides the wait and needs the registers.
 _BUSY = 128
 
@@ -99,7 +99,9 @@ def _as_loop(section: Section, form: Product, machine: Machine) -> Teams:
         is_short = _bound(volume(form.rows), machine.sizes) <= _SHORT
         most = 2 * _TILE if is_short else _TILE
         section = _side_by_side(section, form.rows, most, machine.sizes)
-    teams = loop.in_runs(section, machine, deepest=DEPTH if len(section.accesses) <= _SHORT else 1)
+    teams = loop.in_runs(
+        section, machine, most_in_flight=IN_FLIGHT if len(section.accesses) <= _SHORT else 1
+    )
     return replace(teams, bytes_moved=bytes_moved(untiled, machine.sizes))
 
 
@@ -132,14 +134,14 @@ def _teams_for(section: Section, short: Side, long: Side, machine: Machine) -> T
     else:
         teams = _by_columns(tiled, width, machine)
     packs = [a for a in find(Load, elements_of(teams.section)) if a.buffer in streamed]
-    at_once = _IN_FLIGHT * (1 if teams.width * weights.dtype.itemsize > 4 else 2)
+    at_once = _MOST_IN_FLIGHT * (1 if teams.width * weights.dtype.itemsize > 4 else 2)
     work = teams.width * sum(len(summands_of(fold)) for fold in teams.section.reductions)
     if work // len(packs) >= (_BUSY // 2 if teams.by_columns else _BUSY):
-        at_once = DEPTH
+        at_once = IN_FLIGHT
     share = -(-sizes.ceiling(teams.element.extent, step=4) // teams.size)
     return replace(
         teams,
-        depth=max(1, min(at_once // len(packs), share)),
+        in_flight=max(1, min(at_once // len(packs), share)),
         streams=True,
         weights=frozenset(streamed),
         bytes_moved=bytes_moved(section, sizes),
@@ -152,7 +154,7 @@ def _by_rows(section: Section, long: Side, count: int, width: int, machine: Mach
     tiled = _side_by_side(section, long, count, sizes)
     teams = dealt(tiled, tiled.form.reduced, sizes, widest=width)
     packs = power_of_two_above(sizes.ceiling(teams.element.extent, step=4))
-    least = min(max(min(packs, 4), packs // DEPTH), warp)
+    least = min(max(min(packs, 4), packs // IN_FLIGHT), warp)
     teams = _grown(teams, least, min(packs, BLOCK), machine)
     if count > 1 and teams.size > warp and _are_few(teams, teams.size, machine):
         return _by_rows(section, long, count // 2, width, machine)
@@ -168,7 +170,7 @@ def _by_columns(section: Section, width: int, machine: Machine) -> Teams:
     # A strip of eight packs is a whole line of the cache.
     across = min(power_of_two_above(_bound(teams.outer.extent, sizes)), 8)
     height = power_of_two_above(sizes.ceiling(teams.element.extent, step=4))
-    return _grown(teams, 1, min(BLOCK // across, height // DEPTH), machine)
+    return _grown(teams, 1, min(BLOCK // across, height // IN_FLIGHT), machine)
 
 
 def _enough_threads(machine: Machine) -> int:
@@ -195,11 +197,11 @@ def _grown(teams: Teams, size: int, largest: int, machine: Machine) -> Teams:
 def _chunk(section: Section, teams: Teams, machine: Machine) -> int | None:
     """How much of the depth a team takes, if it should not take all."""
     sizes = machine.sizes
-    step = teams.size * teams.depth * (1 if teams.by_columns else teams.width)
+    step = teams.size * teams.in_flight * (1 if teams.by_columns else teams.width)
     length = sizes.ceiling(volume(section.form.reduced), step=4)
     chunk = min(length, LONGEST_RUN * teams.size)
     # A second launch takes about as long as this many waits for memory.
-    if length > 2 * DEPTH * step and _are_few(teams, teams.size, machine):
+    if length > 2 * IN_FLIGHT * step and _are_few(teams, teams.size, machine):
         threads = teams.size * sizes.ceiling(teams.outer.extent, step=4)
         chunk = min(chunk, max(length * threads // _enough_threads(machine), step))
     return power_of_two_above(chunk + 1) // 2 if chunk < length else None

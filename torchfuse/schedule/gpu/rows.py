@@ -6,7 +6,7 @@ from torchfuse.ir.index import Axis
 from torchfuse.kernel.section import Section
 from torchfuse.kernel.size_class import power_of_two_above
 from torchfuse.schedule.gpu.streaming import resident_or_streamed
-from torchfuse.schedule.gpu.teams import BLOCK, DEPTH, Machine, Pieces, Teams, dealt, fitted
+from torchfuse.schedule.gpu.teams import BLOCK, IN_FLIGHT, Machine, Pieces, Teams, dealt, fitted
 
 
 def schedule(section: Section, machine: Machine) -> Pieces:
@@ -17,11 +17,11 @@ def teams_for(section: Section, machine: Machine, down: Axis | None = None) -> T
     """With `down`, a team takes those rows in turn, and keeps partial columns in registers."""
     sizes, warp = machine.sizes, machine.target.warp_size
     teams, size = dealt(section, section.form.reduced, sizes, down), BLOCK
-    if sizes.at_most(teams.element.extent, BLOCK * DEPTH):
+    if sizes.at_most(teams.element.extent, BLOCK * IN_FLIGHT):
         packs = power_of_two_above(sizes.ceiling(teams.element.extent))
         # Short rows share a warp. Where rows are few, each gets all the threads it can use.
-        size = max(min(packs, 8), packs // (2 if down else DEPTH))
-        if not down and packs == 2 * DEPTH * warp and teams.width < 4:
+        size = max(min(packs, 8), packs // (2 if down else IN_FLIGHT))
+        if not down and packs == 2 * IN_FLIGHT * warp and teams.width < 4:
             size = warp  # Too little work to pay for barriers.
         if not down and sizes.at_most(teams.outer.extent, machine.full // 4 // size):
             size = packs

@@ -20,7 +20,7 @@ from torchfuse.targets import GpuTarget
 BLOCK = 256
 PACK_BYTES = 16
 #: Packs that a thread asks for at once: enough to cover the latency of memory.
-DEPTH = 4
+IN_FLIGHT = 4
 #: Elements that one thread adds up in a row, which bounds the rounding error.
 LONGEST_RUN = 2048
 #: Threads on each multiprocessor that keep the memory bus busy.
@@ -57,7 +57,7 @@ class Teams:
     #: Threads in a team.
     size: int = BLOCK
     #: Packs that a thread has in registers at once.
-    depth: int = 1
+    in_flight: int = 1
     #: Whether that is fewer than its share, so that each sweep loads them again.
     streams: bool = False
     #: Whether neighbouring threads are in different teams: each owns the columns of its lanes.
@@ -128,11 +128,11 @@ def dealt(
     return Teams(section, as_axis(outer, "outer"), as_axis(element, "element"), lane, down=down)
 
 
-def streaming_depth(section: Section, width: int) -> int:
+def streamed_in_flight(section: Section, width: int) -> int:
     """Fewer packs at once where each is already many loads."""
     loaded = _data_bytes(section) * width
     # It is bytes in flight that cover latency, so narrow packs go deeper.
-    most = DEPTH if loaded >= PACK_BYTES // 2 else 4 * DEPTH
+    most = IN_FLIGHT if loaded >= PACK_BYTES // 2 else 4 * IN_FLIGHT
     return max(1, min(most, power_of_two_above(8 * PACK_BYTES // max(loaded, 1) + 1) // 2))
 
 
@@ -147,15 +147,17 @@ def fitted(
     if sizes.at_most(teams.element.extent, choices[-1] * _MAX_RESIDENT_ELEMENTS // width):
         packs = sizes.ceiling(teams.element.extent)
         for size in choices:
-            depth = max(1, -(-packs // size))
-            carried = _room(section, depth * width, size, machine.target, extra_bytes)
-            if carried is not None and (depth <= 2 * DEPTH or not single):
+            in_flight = max(1, -(-packs // size))
+            carried = _room(section, in_flight * width, size, machine.target, extra_bytes)
+            if carried is not None and (in_flight <= 2 * IN_FLIGHT or not single):
                 moved = bytes_moved(section, sizes)
-                return replace(teams, size=size, depth=depth, carried=carried, bytes_moved=moved)
+                return replace(
+                    teams, size=size, in_flight=in_flight, carried=carried, bytes_moved=moved
+                )
     return replace(
         teams,
         size=choices[0] if single or teams.by_columns else choices[-1],
-        depth=streaming_depth(section, width),
+        in_flight=streamed_in_flight(section, width),
         streams=True,
         bytes_moved=bytes_moved(section, sizes, rereads=True),
     )

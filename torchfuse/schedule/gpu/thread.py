@@ -71,7 +71,7 @@ class _Thread:
             else (thread // teams.size, thread % teams.size)
         )
         self.place = self.block * count + slot
-        self.rank, self.k = Axis("rank", teams.size), Axis("k", teams.depth)
+        self.rank, self.k = Axis("rank", teams.size), Axis("k", teams.in_flight)
         self.start = Axis("start", teams.element.extent)
         self.step = Axis("step", teams.down.extent if teams.down else 1)
         #: For `outer` and `down`, the condition that this thread's point exists, if it may not.
@@ -140,9 +140,9 @@ class _Thread:
     def _each_pack(self, body: Body) -> Body:
         """Runs `body` for each pack that this thread has in registers."""
         teams, element = self.teams, self.teams.element
-        index: Index = self.rank + (self.k * teams.size if teams.depth > 1 else 0)
+        index: Index = self.rank + (self.k * teams.size if teams.in_flight > 1 else 0)
         index += self.start if teams.streams else 0
-        whole = exact_quotient(element.extent, teams.depth * teams.size) is not None
+        whole = exact_quotient(element.extent, teams.in_flight * teams.size) is not None
         conditions = [*self.exists.values()]
         if not (whole and (teams.streams or isinstance(element.extent, int))):
             conditions.append(Below(element, element.extent))
@@ -201,7 +201,7 @@ class _Thread:
             or self.packs.over_lanes(self.places, sweep.stores, sweep.roots, accumulate)
         )
         if teams.streams:
-            body = [For(self.start, body, Binding.ROLLED, step=teams.depth * teams.size)]
+            body = [For(self.start, body, Binding.ROLLED, step=teams.in_flight * teams.size)]
         self.places = outside | carried
         self._read_from(states)
         return [*before, *map(Declare, carried.values()), *body, *joins]
