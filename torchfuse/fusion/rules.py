@@ -98,7 +98,7 @@ def join(kind: Kind, first: Pattern, second: Pattern, values: Values) -> Pattern
 
 
 def sink_product(product: Pattern, loop: Pattern, values: Values) -> Pattern | Refusal:
-    """Inline a product wherever a loop reads it, if that computes none of its elements twice.
+    """Inline a product wherever a loop reads it, if that computes no more elements than it has.
 
     This is how a gate that is one half of a product joins it, and how a rotary embedding does.
     """

@@ -106,7 +106,7 @@ def along_tile(blocks: Blocks, operands: Sequence[Scalar], tile: Axis, row: Axis
     pitch = ceil_div(axes[-1].extent, blocks.lanes) * blocks.lanes
     cell, size = flatten(axes[:-1]) * pitch + axes[-1], fixed(volume(axes[:-1]) * pitch)
     placed = Rewriter({side.position: side.held(tile * row.extent + row, fixed(row.extent))})
-    stores = _in_arrays(blocks, operands, placed, cell, size)
+    stores = _in_arrays(blocks, operands, placed, (cell, cell), size)
     return blocks.write_all(axes, stores) if stores else []
 
 
@@ -119,15 +119,22 @@ def across_tiles(blocks: Blocks, operands: Sequence[Scalar], tile: Axis, row: Ax
     pitch = fixed(volume(blocks.depth)) * height + blocks.lanes
     cell, size = tile * pitch + flatten([*blocks.depth, row]), fixed(tile.extent) * pitch
     placed = Rewriter({side.position: tile * height + row})
-    write = [Write(tuple(_in_arrays(blocks, operands, placed, cell, size)))]
+    # A ragged tile reads its last row again, as a spare row could hold a zero divisor.
+    held = cell - row + side.position - tile * height
+    write = [Write(tuple(_in_arrays(blocks, operands, placed, (cell, held), size)))]
     rows = height if side.is_multiple_of(height) else clamp(side.count - tile * height, height)
     copy = blocks.vectors(row, rows).loop(lambda *_: write)
     return blocks.loops(blocks.depth, [For(tile, copy, stop=ceil_div(side.count, height))])
 
 
 def _in_arrays(
-    blocks: Blocks, operands: Sequence[Scalar], placed: Rewriter, cell: Index, size: int
+    blocks: Blocks,
+    operands: Sequence[Scalar],
+    placed: Rewriter,
+    cells: tuple[Index, Index],
+    size: int,
 ) -> list[Store]:
-    stores = [Store(blocks.array("operand", x, size), cell, placed(x)) for x in operands]
-    blocks.read_from({x: store.read_back() for x, store in zip(operands, stores, strict=True)})
-    return stores
+    """`cells` are where an element is written, and where the tile then reads it."""
+    arrays = {x: blocks.array("operand", x, size) for x in operands}
+    blocks.read_from({x: Load(array, cells[1], x.dtype) for x, array in arrays.items()})
+    return [Store(array, cells[0], placed(x)) for x, array in arrays.items()]

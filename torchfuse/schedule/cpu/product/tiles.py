@@ -75,6 +75,8 @@ def schedule(
     length = max(most.depth // summands, _STREAMED.depth)
     step_bytes = summands * machine.target.vector_bytes // lanes
     room = int(machine.target.cache_bytes * _CACHE_SHARE)
+    if most is _ALONG and count * length * step_bytes > room:
+        length //= 2  # The other side is read again for each block, so wider ones are worth more.
     fitting = room // (min(length, estimate(depth, machine)) * step_bytes)
     across = max(panel, min(most.vectors // len(section.reductions), fitting))
     rows = estimate(section.form.parallel, machine) // min(across, count)
