@@ -82,7 +82,7 @@ TF_INLINE State discrete_reduce(State state, State* shared, F combine) {
 
 // The same three for a pack of independent states, as a product has. They share their barriers,
 // and only a group's first thread gets the results. `shared` has PACK_SLOTS for each thread.
-constexpr int PACK_SLOTS = 8;
+enum { PACK_SLOTS = 8 };  // NVRTC would warn of a constant that a kernel does not use.
 
 template <int STRIDE, int SPAN, class T, int N, class F>
 TF_INLINE void fold_each(Pack<T, N>& states, F combine) {
