@@ -1,4 +1,4 @@
-"""Only `torch_private.py` uses torch's private API.
+"""Only `torch_private/` uses torch's private API.
 
 Ruff finds private attributes and unstable modules, and import-linter finds `functorch`. These
 tests find the rest: import-linter sees all of torch as one module, and ruff reads no strings.
@@ -43,10 +43,9 @@ def leaks_in(source):
     return [ast.unparse(node) for node in ast.walk(ast.parse(source)) if is_leak(node)]
 
 
-def test_only_one_file_uses_private_api():
-    leaks = {path: leaks_in(path.read_text()) for path in PACKAGE.rglob("*.py")}
-    assert leaks.pop(PACKAGE / "torch_private.py")
-    assert {path: found for path, found in leaks.items() if found} == {}
+def test_only_one_package_uses_private_api():
+    leaks = {path: found for path in PACKAGE.rglob("*.py") if (found := leaks_in(path.read_text()))}
+    assert {path.parent for path in leaks} == {PACKAGE / "torch_private"}, leaks
 
 
 @pytest.mark.parametrize(
