@@ -23,7 +23,8 @@ from torchfuse.host.steps import HostProgram
 from torchfuse.kernel.build import Kernel, build_kernel
 from torchfuse.options import Options
 from torchfuse.runtime.cache import KernelCache
-from torchfuse.runtime.launcher import Toolchain, code_for
+from torchfuse.runtime.launcher import code_for
+from torchfuse.runtime.toolchain import Toolchain
 from torchfuse.runtime.unfused import Unfused
 from torchfuse.runtime.verify import Verifier
 from torchfuse.targets import CpuTarget, Target, parse_target, require_instructions, target_of

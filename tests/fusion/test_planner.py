@@ -57,7 +57,7 @@ def test_the_trackers_log_replays_to_the_same_partition(first):
     assert replayed >= 20
 
 
-def test_a_partition_knows_its_operands_results_internal_values_and_roots():
+def test_a_partition_knows_its_operands_results_and_roots():
     def function(x, w):
         y = (x * w).exp()
         return y, y.sum(1)
@@ -65,7 +65,7 @@ def test_a_partition_knows_its_operands_results_internal_values_and_roots():
     [partition] = plan_of(function, randn(8, 40), randn(40)).partitions
     assert set(partition.operands) == {"x_1", "w_1"}
     assert partition.results == ("exp", "sum_1")
-    assert (partition.internal, partition.roots) == (("mul",), ("sum_1",))
+    assert partition.roots == ("sum_1",)
     assert partition.dominant.name == "sum_1"
 
 

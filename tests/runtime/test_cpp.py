@@ -18,7 +18,7 @@ import pytest
 import torch
 
 from torchfuse.errors import CompilerError
-from torchfuse.runtime import cpp
+from torchfuse.runtime import compiling, cpp
 from torchfuse.runtime.cache import KernelCache
 from torchfuse.targets import parse_target
 
@@ -34,8 +34,12 @@ def kernels(*numbers):
     }
 
 
+def load_kernels(*arguments):
+    return cpp.start_kernels(*arguments)()
+
+
 def load_and_check(cache, *numbers):
-    loaded = cpp.load_kernels(PRELUDE, kernels(*numbers), TARGET, cache)
+    loaded = load_kernels(PRELUDE, kernels(*numbers), TARGET, cache)
     results = {name: kernel(b"\0\7") for name, kernel in loaded.items()}
     assert results == {f"add{n}": 107 + n for n in numbers}
 
@@ -112,7 +116,7 @@ def test_another_graph_compiles_only_its_new_kernels(cache, compiled):
 def test_misses_are_batched_and_each_library_is_loaded_once(
     cache, compiled, monkeypatch, count, cores, sizes
 ):
-    monkeypatch.setattr(cpp, "_usable_cores", lambda: cores)
+    monkeypatch.setattr(cpp, "usable_cores", lambda: cores)
     load_and_check(cache, *range(count))
     assert sorted(source.count("extern") for source in compiled) == sizes
     forget_loaded()
@@ -121,7 +125,7 @@ def test_misses_are_batched_and_each_library_is_loaded_once(
 
 
 def test_batches_hold_like_amounts_of_text(monkeypatch):
-    monkeypatch.setattr(cpp, "_usable_cores", lambda: 2)
+    monkeypatch.setattr(cpp, "usable_cores", lambda: 2)
     texts = {name: "x" * size for name, size in zip("abcde", (2, 9, 3, 2, 2), strict=True)}
     assert cpp._batches(texts) == [("b",), ("c", "a", "d", "e")]
 
@@ -148,7 +152,7 @@ def test_a_compiler_that_is_never_waited_for_leaves_no_files(cache):
 def test_the_key_covers_everything_that_shapes_the_code(cache, compiled, monkeypatch, tmp_path):
     def compiles(prelude=PRELUDE, suffix="", target=TARGET):
         compiled.clear()
-        cpp.load_kernels(prelude, {"add1": kernels(1)["add1"] + suffix}, target, cache)
+        load_kernels(prelude, {"add1": kernels(1)["add1"] + suffix}, target, cache)
         return bool(compiled)
 
     assert compiles()
@@ -229,7 +233,7 @@ def test_a_kernel_runs_without_the_gil_and_with_openmp_and_libm(cache):
       return PyGILState_Check();
     }"""
     x = torch.arange(64.0)
-    sines = cpp.load_kernels("", {"sines": text}, TARGET, cache)["sines"]
+    sines = load_kernels("", {"sines": text}, TARGET, cache)["sines"]
     assert sines(struct.pack("P", x.data_ptr())) == 0
     torch.testing.assert_close(x, torch.arange(64.0).sin())
 
@@ -237,7 +241,7 @@ def test_a_kernel_runs_without_the_gil_and_with_openmp_and_libm(cache):
 def test_a_rejected_kernel_shows_the_message_and_the_kept_source(cache):
     text = 'extern "C" int bad(const char*) { return undeclared_name; } // é'
     with pytest.raises(CompilerError, match="undeclared_name") as caught:
-        cpp.load_kernels(PRELUDE, {"bad": text}, TARGET, cache)
+        load_kernels(PRELUDE, {"bad": text}, TARGET, cache)
     kept = Path(re.search("kept in (.*)", str(caught.value))[1])
     assert kept.read_text(encoding="utf-8") == f"{PRELUDE}\n{text}"
 
@@ -267,8 +271,8 @@ def test_a_long_compile_is_announced_once_and_only_to_a_terminal(monkeypatch, is
             return is_terminal
 
     monkeypatch.setattr(sys, "stderr", Stderr())
-    assert cpp.compile_in_parallel(str.encode, ["a", "b"]) == [b"a", b"b"]
+    assert compiling.compile_in_parallel(str.encode, ["a", "b"]) == [b"a", b"b"]
     assert sys.stderr.getvalue() == ""
-    monkeypatch.setattr(cpp, "_QUIET_SECONDS", 0)
-    cpp.compile_in_parallel(overdue.wait, [60, 60, 60])
+    monkeypatch.setattr(compiling, "_QUIET_SECONDS", 0)
+    compiling.compile_in_parallel(overdue.wait, [60, 60, 60])
     assert sys.stderr.getvalue().count("compiling") == int(is_terminal)

@@ -23,7 +23,7 @@ from torchfuse import pipeline, reuse
 from torchfuse.errors import TorchfuseError
 from torchfuse.frontend.passes import random as passes
 from torchfuse.host.capturable import obstacles
-from torchfuse.runtime import capture, replay
+from torchfuse.runtime import capture, replay, waits
 
 DEVICE = device_of("gpu")
 randn = partial(torch.randn, device=DEVICE)
@@ -455,12 +455,12 @@ def test_the_warnings_of_atens_own_code_are_heard(stand_in, monkeypatch):
     """No CPU op waits for a GPU, so another warning from C++ stands for that one."""
     warning_op = lambda inputs: torch.ops.aten.std.correction(*inputs)
     with pytest.warns(UserWarning, match="degrees of freedom"):
-        assert not capture.watching_for_waits(warning_op, [torch.ones(1)])[1]
-    monkeypatch.setattr(capture, "_WAITED", "std")
+        assert not waits.watching_for_waits(warning_op, [torch.ones(1)])[1]
+    monkeypatch.setattr(waits, "_WAITED", "std")
     with ThreadPoolExecutor(1) as pool:
         elsewhere = lambda inputs: pool.submit(torch.std, *inputs).result()
-        assert not capture.watching_for_waits(elsewhere, [torch.ones(1)])[1]
-    assert capture.watching_for_waits(warning_op, [torch.ones(1)])[1]
+        assert not waits.watching_for_waits(elsewhere, [torch.ones(1)])[1]
+    assert waits.watching_for_waits(warning_op, [torch.ones(1)])[1]
 
 
 def test_an_op_that_refuses_a_capture_and_one_that_spoils_it(stand_in, told, monkeypatch):

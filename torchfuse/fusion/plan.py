@@ -32,10 +32,6 @@ class Partition:
         return tuple(dict.fromkeys(name for each in self.patterns for name in each.operands))
 
     @property
-    def internal(self) -> tuple[str, ...]:
-        return tuple(name for name in self.members if name not in self.results)
-
-    @property
     def roots(self) -> tuple[str, ...]:
         """The results that nothing in the partition reads."""
         read = {name for member in self.members.values() for name in member.reads}

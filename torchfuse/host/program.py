@@ -15,8 +15,9 @@ from torchfuse.frontend.rules.random import draw_seeds
 from torchfuse.host.printer import GLOBALS
 from torchfuse.kernel.build import Kernel
 from torchfuse.runtime.capture import Run
-from torchfuse.runtime.launcher import Toolchain, launchers
+from torchfuse.runtime.launcher import launchers
 from torchfuse.runtime.replay import Replayable, Replayer
+from torchfuse.runtime.toolchain import Toolchain
 from torchfuse.runtime.unfused import Unfused
 from torchfuse.runtime.variant import Launch
 from torchfuse.torch_private import boxed, suppresses_errors

@@ -24,11 +24,11 @@ from torchfuse.host.program import Program
 from torchfuse.ir.graph import Graph
 from torchfuse.kernel.build import Kernel
 from torchfuse.options import Options
-from torchfuse.runtime import launcher
 from torchfuse.runtime.cache import KernelCache
 from torchfuse.runtime.capture import Run
-from torchfuse.runtime.launcher import Launcher, Toolchain
+from torchfuse.runtime.launcher import Launcher
 from torchfuse.runtime.replay import Replayable
+from torchfuse.runtime.toolchain import Toolchain
 from torchfuse.runtime.unfused import Slot, Unfused
 from torchfuse.runtime.variant import Interface, Launch, Variant
 from torchfuse.targets import CPU_TARGETS, CpuTarget, parse_target, require_instructions, target_of
@@ -44,8 +44,7 @@ def store(program: Program, launchers: Mapping[Kernel, Launcher]) -> dict[str, A
     for kernel, made in variants.items():
         codes[kernel.device] += (code for _, code in made)
     binaries = {
-        device: iter(launcher.binaries(own, program.toolchains[device]))
-        for device, own in codes.items()
+        device: iter(program.toolchains[device].binaries(own)) for device, own in codes.items()
     }
     kernels = {
         kernel: {
@@ -115,7 +114,7 @@ def _load_kernel(stored: Mapping[str, Any]) -> Launch:
     toolchain, variants = _load_target(stored["target"], device), []
     for described, binary in stored["variants"]:
         interface = Interface(**described)
-        entries = launcher.entry_points(binary, interface.entry_points, device, toolchain)
+        entries = toolchain.entry_points(binary, interface.entry_points, device)
         variants.append(Variant(interface, entries, device, toolchain.runner))
     for first, second in pairwise(variants):
         first.hand_on_to(second.launch)

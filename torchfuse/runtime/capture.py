@@ -9,8 +9,6 @@ from __future__ import annotations
 
 import functools
 import gc
-import threading
-import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -27,7 +25,6 @@ from torchfuse.torch_private import reinterpret, storage_id
 
 Run = Callable[[list[Any]], Any]
 
-_WAITED = "called a synchronizing CUDA operation"
 #: Torch copies a list of tensors with one launch if they all have one of these dtypes.
 _BATCHED = (torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.bool)
 #: The graphs that share a pool, by device and stream. Torch frees a pool with its last graph.
@@ -214,35 +211,3 @@ def _capturing(graph: Any, device: torch.device, neighbour: Any) -> Iterator[Non
             gc.enable()
     if refusal is not None:
         raise UncapturableError(refusal)
-
-
-def watching_for_waits(run: Run, inputs: Sequence[Any]) -> tuple[Any, bool]:
-    """Runs the program as usual, and tells whether an op waited for the GPU."""
-    results, waiting = [], set()
-    before, show = torch.cuda.get_sync_debug_mode(), warnings.showwarning
-
-    def hear(message: Warning | str, *details: Any, **more: Any) -> None:
-        if is_wait := _WAITED in str(message):
-            waiting.add(threading.get_ident())
-        if before or not is_wait:
-            show(message, *details, **more)
-
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Synchronization debug mode")
-        warnings.filterwarnings("always", _WAITED)
-        warnings.showwarning = hear  # type: ignore[assignment]
-        # The mode is the whole process's. If it raised, it would do so in other threads too.
-        torch.cuda.set_sync_debug_mode(before or "warn")
-        try:
-            _WithWarnings.apply(lambda: results.append(run(list(inputs))))
-        finally:
-            torch.cuda.set_sync_debug_mode(before)
-    return results[0], threading.get_ident() in waiting
-
-
-class _WithWarnings(torch.autograd.Function):
-    """An op of `torch.ops` only prints its warnings. Under `apply` they become Python's."""
-
-    @staticmethod
-    def forward(_: Any, call: Callable[[], None]) -> None:
-        call()

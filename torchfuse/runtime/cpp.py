@@ -9,23 +9,25 @@ import platform
 import shlex
 import shutil
 import subprocess
-import sys
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
 
 from torchfuse.errors import CompilerError
 from torchfuse.runtime import artifacts
 from torchfuse.runtime.cache import KernelCache, cache_key
+from torchfuse.runtime.compiling import (
+    compile_error,
+    compile_in_parallel,
+    file_identity,
+    usable_cores,
+)
 from torchfuse.targets import CpuTarget
 
 Kernel = Callable[[bytes], int]
 _Batch = tuple[str, ...]
-_Job = TypeVar("_Job")
 
 _LIBRARY_FLAGS = ("-std=c++17", "-shared", "-fPIC", "-pipe")
 _KERNEL_FLAGS = (
@@ -33,7 +35,6 @@ _KERNEL_FLAGS = (
     "-fno-strict-aliasing", "-fopenmp", "-fno-exceptions", "-fno-rtti",
 )  # fmt: skip
 _KERNELS_IN_BATCH = 12
-_QUIET_SECONDS = 2.0
 
 # No lock guards these: a race only repeats work, and a forked child could inherit a lock held.
 _libraries: dict[bytes, ctypes.CDLL] = {}
@@ -82,17 +83,13 @@ def load_library(source: str, flags: Sequence[str], cache: KernelCache) -> ctype
     return load(binary)
 
 
-def load_kernels(
-    prelude: str, kernels: Mapping[str, str], target: CpuTarget, cache: KernelCache
-) -> dict[str, Kernel]:
-    """Each `extern "C" int name(const char* packed)` in `kernels`, ready to call."""
-    return start_kernels(prelude, kernels, target, cache)()
-
-
 def start_kernels(
     prelude: str, kernels: Mapping[str, str], target: CpuTarget, cache: KernelCache
 ) -> Callable[[], dict[str, Kernel]]:
-    """Starts a compiler on each core. The result waits for them, and ends as `load_kernels`."""
+    """Starts a compiler on each core. The result waits for them, and gives the loaded kernels.
+
+    Each text in `kernels` defines `extern "C" int name(const char* packed)`.
+    """
     finish = start_binaries(prelude, kernels, target, cache)
     # Without argtypes, ctypes passes bytes as a pointer by its shortest path.
     return lambda: {name: load(binary)[name] for name, binary in finish().items()}
@@ -113,7 +110,7 @@ def start_binaries(
         return _Compiling(command, "\n".join([prelude, *(kernels[name] for name in batch)]))
 
     # Started on this thread: another would wait for the GIL while the caller goes on.
-    started = {(os.getpid(), batch): start(batch) for batch in batches[: _usable_cores()]}
+    started = {(os.getpid(), batch): start(batch) for batch in batches[: usable_cores()]}
 
     def binary_of(batch: _Batch) -> bytes:
         # A forked child cannot wait for its parent's compiler, and so starts its own.
@@ -132,43 +129,9 @@ def start_binaries(
     return finish
 
 
-def compile_in_parallel(compile_one: Callable[[_Job], bytes], jobs: Sequence[_Job]) -> list[bytes]:
-    """Run the jobs over the usable cores, and tell a terminal if that takes long."""
-    pool = ThreadPoolExecutor(_usable_cores())
-    try:
-        futures = [pool.submit(compile_one, job) for job in jobs]
-        if wait(futures, _QUIET_SECONDS).not_done and sys.stderr and sys.stderr.isatty():
-            print("torchfuse: compiling kernels; later runs will reuse them", file=sys.stderr)
-        return [future.result() for future in futures]
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def compile_error(compiler: str, log: str, source: str, suffix: str) -> CompilerError:
-    """The error for a rejected source, which is saved for the user to read."""
-    try:
-        descriptor, path = tempfile.mkstemp(suffix, "torchfuse-")
-        with open(descriptor, "w", encoding="utf-8") as file:
-            file.write(source)
-        whereabouts = f"the source is kept in {path}"
-    except OSError as error:
-        whereabouts = f"the source could not be kept in TMPDIR ({error})"
-    return CompilerError(f"{compiler} failed; {whereabouts}\n{log.strip()}")
-
-
-def file_identity(path: str) -> str:
-    """Changes when the program or library is upgraded, and takes no process to find out."""
-    status = os.stat(path)
-    return f"{os.path.realpath(path)} {status.st_size} {status.st_mtime_ns}"
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0))
-
-
 def _batches(kernels: Mapping[str, str]) -> list[_Batch]:
     """A like number of batches for each core. The longest kernel left joins the shortest batch."""
-    cores = _usable_cores()
+    cores = usable_cores()
     count = min(len(kernels), cores * math.ceil(len(kernels) / (cores * _KERNELS_IN_BATCH)))
     batches: list[list[str]] = [[] for _ in range(count)]
     for name in sorted(kernels, key=lambda name: len(kernels[name]), reverse=True):

@@ -1,4 +1,4 @@
-"""Compiles kernels into functions that launch them, with a variant for each class of sizes."""
+"""A function that launches each kernel, and adds a variant for each class of sizes that comes."""
 
 from __future__ import annotations
 
@@ -7,38 +7,23 @@ import sys
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
-from torchfuse.codegen.headers import prelude
 from torchfuse.codegen.unit import Code, print_kernel
 from torchfuse.errors import TorchfuseError
 from torchfuse.kernel.build import Kernel
 from torchfuse.kernel.size_class import AnySize, SizeClass
-from torchfuse.runtime import artifacts, cpp, driver, emulator, rtc
-from torchfuse.runtime.cache import KernelCache
-from torchfuse.runtime.variant import Interface, Launch, Runner, Variant
+from torchfuse.runtime import artifacts, cpp
+from torchfuse.runtime.toolchain import Toolchain
+from torchfuse.runtime.variant import Interface, Launch, Variant
 from torchfuse.schedule import schedule
-from torchfuse.targets import CpuTarget, Target
-
-
-@dataclass(frozen=True)
-class Toolchain:
-    target: Target
-    #: Whether GPU kernels run on the CPU.
-    emulate: bool
-    cache: KernelCache
-
-    @property
-    def runner(self) -> Runner:
-        if isinstance(self.target, CpuTarget):
-            return "cpu"
-        return "emulator" if self.emulate else "gpu"
+from torchfuse.targets import Target
 
 
 def code_for(kernel: Kernel, target: Target, sizes: SizeClass | None = None) -> Code:
@@ -73,13 +58,12 @@ def compile_all(
     found = {}
     for device, toolchain in toolchains.items():
         own = {kernel: each for kernel, each in codes.items() if kernel.device == device}
-        target, coming = toolchain.target, None
-        if own and in_background and isinstance(target, CpuTarget):
-            texts = _texts(own.values())
-            coming = lru_cache(cpp.start_kernels(prelude(target), texts, target, toolchain.cache))
-            entries: list[list[Any]] = [[] for _ in own]
-        else:
-            entries = _compile(list(own.values()), device, toolchain) if own else []
+        if not own:
+            continue
+        coming = (
+            toolchain.start(own.values()) if in_background and toolchain.runner == "cpu" else None
+        )
+        entries = [[] for _ in own] if coming else toolchain.compile([*own.values()], device)
         for (kernel, code), each in zip(own.items(), entries, strict=True):
             found[kernel] = Launcher(kernel, code, each, toolchain, coming)
     artifacts.offer()
@@ -139,60 +123,16 @@ class Launcher:
                 aligned = not any(a.data_ptr() % 16 for p, a in given if not p.by_value)
                 code = code_for(kernel, toolchain.target, SizeClass(values, aligned))
                 try:
-                    codes, entries = [code], _compile([code], kernel.device, toolchain)
+                    codes, entries = [code], toolchain.compile([code], kernel.device)
                 except cpp.MissingCompilerError:
                     # Saved artifacts have these. If they are missing too, the error comes again.
                     general = [each for _, each in self.for_any_size()]
                     codes = [replace(each, guards=code.guards + each.guards) for each in general]
-                    entries = _compile(codes, kernel.device, toolchain)
+                    entries = toolchain.compile(codes, kernel.device)
                 for each in zip(codes, entries, strict=True):
                     last = self._variants[-1]
                     last.hand_on_to(self._add(*each, aligned).launch)
         self._variants[place].launch(*arguments)
-
-
-def binaries(codes: Sequence[Code], toolchain: Toolchain) -> list[bytes]:
-    """What `entry_points` loads. For the emulator that is still the source."""
-    target, cache = toolchain.target, toolchain.cache
-    if isinstance(target, CpuTarget):
-        found = cpp.start_binaries(prelude(target), _texts(codes), target, cache)()
-        return [found[each.name] for each in codes]
-    if not toolchain.emulate:
-        return rtc.compile_cached([each.source for each in codes], target, cache)
-    return [each.source.encode() for each in codes]
-
-
-def entry_points(
-    binary: bytes, names: Sequence[str], device: torch.device, toolchain: Toolchain
-) -> list[Any]:
-    target = toolchain.target
-    found: Any
-    if isinstance(target, CpuTarget):
-        found = cpp.load(binary)
-    elif toolchain.emulate:
-        found = _emulated([binary.decode()], names, toolchain.cache)
-    else:
-        found = driver.load(binary, names, target, device)
-    return [found[name] for name in names]
-
-
-def _compile(codes: Sequence[Code], device: torch.device, toolchain: Toolchain) -> list[list[Any]]:
-    """The entry point of each launch of each code."""
-    names = [[each.name + launch.suffix for launch in each.launches] for each in codes]
-    if toolchain.runner == "emulator":  # As one library, which is far quicker to build.
-        wanted = list(dict.fromkeys(name for group in names for name in group))
-        found = _emulated([codes[0].prelude, *_texts(codes).values()], wanted, toolchain.cache)
-        return [[found[name] for name in group] for group in names]
-    pairs = zip(binaries(codes, toolchain), names, strict=True)
-    return [entry_points(binary, group, device, toolchain) for binary, group in pairs]
-
-
-def _emulated(texts: Sequence[str], names: Sequence[str], cache: KernelCache) -> dict[str, Any]:
-    return emulator.load("\n".join([*texts, *(f"using tf::{n};" for n in names)]), names, cache)
-
-
-def _texts(codes: Iterable[Code]) -> dict[str, str]:
-    return {each.name: each.headers + each.text for each in codes}
 
 
 def _complete_for_saving() -> None:
@@ -204,7 +144,7 @@ def _complete_for_saving() -> None:
             wanted[each.toolchain] += (code for _, code in each.for_any_size())
     for toolchain, codes in wanted.items():
         with suppress(cpp.MissingCompilerError):
-            binaries(codes, toolchain)
+            toolchain.binaries(codes)
 
 
 _alive: weakref.WeakSet[Launcher] = weakref.WeakSet()

@@ -21,6 +21,7 @@ from torchfuse import torch_private
 from torchfuse.runtime import capture
 from torchfuse.runtime.capture import Capture, Run, UncapturableError
 from torchfuse.runtime.tensors import span
+from torchfuse.runtime.waits import watching_for_waits
 from torchfuse.torch_private import storage_id
 
 log = logging.getLogger(__name__)
@@ -190,7 +191,7 @@ class Replayer:
         program, given = self._program, inputs.copy()
         inputs.clear()
         del self._sightings[key]
-        results, has_waited = capture.watching_for_waits(self._run, given)
+        results, has_waited = watching_for_waits(self._run, given)
         copied, saved = self._copied(key, given), program.saved if key.lends else ()
         sources = {storage_id(x) for x in given if isinstance(x, Tensor)}
         returned = [x for k, x in enumerate(results) if k not in saved and isinstance(x, Tensor)]

@@ -17,7 +17,7 @@ import torch
 from torchfuse.errors import CompilerError
 from torchfuse.runtime import artifacts
 from torchfuse.runtime.cache import KernelCache, cache_key
-from torchfuse.runtime.cpp import compile_error, compile_in_parallel, file_identity
+from torchfuse.runtime.compiling import compile_error, compile_in_parallel, file_identity
 from torchfuse.targets import GpuTarget
 
 # Without -default-device, NVRTC 13.0 takes a generic lambda in a kernel for a host function.
