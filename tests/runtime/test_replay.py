@@ -483,6 +483,34 @@ def test_an_op_that_refuses_a_capture_and_one_that_spoils_it(stand_in, told, mon
     assert gc.isenabled()
 
 
+@pytest.mark.parametrize(("shortages", "captures", "replays"), [(1, 2, 9), (2, 3, 4), (9, 3, 0)])
+def test_a_capture_that_lacks_memory_is_tried_again_a_few_times(
+    stand_in, told, monkeypatch, shortages, captures, replays
+):
+    def allocate(pool, x, like=fake_graphs.Pool.like):
+        if stand_in.captures <= shortages:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return like(pool, x)
+
+    monkeypatch.setattr(fake_graphs.Pool, "like", allocate)
+    monkeypatch.setattr(replay, "PAUSES", (1, 3))
+    function = lambda x: (x.sin(),)
+    run = loaded(["cuda:0"], function, [torch.ones(8)])
+    agree(function, lambda x: run([x]), [[torch.randn(8)] for _ in range(14)])
+    assert (stand_in.captures, stand_in.replays) == (captures, replays)
+    assert len(stand_in.graphs) == bool(replays) and "out of memory" in told()
+
+
+def test_a_call_whose_results_are_too_large_is_watched_only_once(stand_in, monkeypatch):
+    watched, watch = [], replay.watching_for_waits
+    monkeypatch.setattr(replay, "watching_for_waits", lambda *a: watched.append(1) or watch(*a))
+    monkeypatch.setattr(replay, "BYTES_FOR_A_LAUNCH", 40)
+    function = lambda x: (x.sin(),)
+    run = loaded(["cuda:0"], function, [torch.ones(8)])
+    agree(function, lambda x: run([x]), [[torch.randn(8)] for _ in range(6)])
+    assert (len(watched), stand_in.captures) == (1, 0)
+
+
 @pytest.mark.parametrize(
     ("setting", "reason"), [("verify", "each call is verified"), ("size", "would take longer")]
 )

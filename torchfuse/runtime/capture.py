@@ -34,6 +34,11 @@ _sharing: dict[tuple[torch.device, int], weakref.WeakSet[Any]] = defaultdict(wea
 class UncapturableError(Exception):
     """The capture was given up, and left nothing behind."""
 
+    def __init__(self, reason: str, may_pass: bool = False) -> None:
+        super().__init__(reason)
+        #: Whether a later capture could succeed, as it could once more memory is free.
+        self.may_pass = may_pass
+
 
 def is_on_gpu(tensor: Tensor) -> bool:
     return tensor.is_cuda
@@ -198,7 +203,9 @@ def _capturing(graph: Any, device: torch.device, neighbour: Any) -> Iterator[Non
                 with torch.inference_mode(infers), torch.no_grad():
                     yield
             except RuntimeError as error:
+                # Not the error itself, whose traceback would keep the graph's memory.
                 refusal = str(error).partition("\n")[0]
+                lacks_memory = isinstance(error, torch.OutOfMemoryError)
     except RuntimeError as error:
         # Torch does not undo a capture that CUDA has rejected, so it is not safe to go on.
         raise TorchfuseError(
@@ -210,4 +217,4 @@ def _capturing(graph: Any, device: torch.device, neighbour: Any) -> Iterator[Non
         if collects:
             gc.enable()
     if refusal is not None:
-        raise UncapturableError(refusal)
+        raise UncapturableError(refusal, may_pass=lacks_memory)

@@ -7,6 +7,7 @@ address of each input that is used in place. So any choice of inputs to use in p
 from __future__ import annotations
 
 import logging
+import math
 import threading
 import weakref
 from collections import Counter
@@ -32,6 +33,8 @@ MOST_CAPTURES = 128
 MOST_LENDING_SIZES = 2
 #: An H100 copies about this much in the time that Python takes to launch. Not measured.
 BYTES_FOR_A_LAUNCH = 4 << 20
+#: How many calls run as usual after each capture that runs out of memory. After the last, all do.
+PAUSES = (16, 256, 4096)
 
 #: Torch allows one capture at a time, and replays on one stream must not interleave.
 _turn = threading.RLock()
@@ -84,7 +87,12 @@ class Replayer:
         self._sightings: Counter[_Key] = Counter()
         #: Graphs that were dropped unused. They count against the limit, so that this ends.
         self._wasted = 0
-        self._is_refused = False
+        self._pauses = iter(PAUSES)
+        #: The calls left before a capture is tried again.
+        self._pause: float = 0
+        #: The sighting at which a key is captured. Backward waits a call longer, by when the
+        #: forward pass lends what it has saved.
+        self._due_at = 2 + program.is_backward
         self._told: set[str] = set()
         self._hold({*program.static, *program.written})
 
@@ -96,7 +104,10 @@ class Replayer:
         self._kept.clear()
 
     def __call__(self, inputs: list[Any]) -> Any:
-        if self._is_refused or torch.cuda.is_current_stream_capturing():
+        if self._pause > 0:
+            self._pause -= 1
+            return self._run(inputs)
+        if torch.cuda.is_current_stream_capturing():
             return self._run(inputs)
         if self._program.is_backward and not self._are_plain(inputs):
             self._tell("a gradient or a saved tensor is not plain memory")
@@ -145,7 +156,7 @@ class Replayer:
         return key
 
     def _is_due(self, key: _Key, inputs: Sequence[Any]) -> bool:
-        """Notes a call that has no graph, and tells whether it has come often enough to get one."""
+        """Notes a call that has no graph, and tells whether this is its turn to get one."""
         for k in self._program.static:
             _note_lasting(inputs[k])
         is_full = len(self._kept) + self._wasted >= MOST_CAPTURES
@@ -161,8 +172,7 @@ class Replayer:
         self._sightings[key] += 1
         if len(self._sightings) > MOST_CAPTURES:
             self._adapt()
-        # Backward waits a call longer, by when the forward pass lends what it has saved.
-        return self._sightings[key] > 1 + self._program.is_backward
+        return self._sightings[key] == self._due_at
 
     def _adapt(self) -> None:
         """Many calls were each of a kind. Inputs whose addresses made them so are now copied."""
@@ -207,9 +217,9 @@ class Replayer:
                 graph = Capture(self._run, given, program.device, copied, program.written, saved)
                 self._keep(key, graph, [given[k] for k in program.tensors if k not in copied])
             else:
-                self._sightings[key] = -(1 << 62)  # So that it is not tried again.
+                self._sightings[key] = self._due_at  # It has had its turn.
         except UncapturableError as reason:
-            self._is_refused = True
+            self._pause = next(self._pauses, math.inf) if reason.may_pass else math.inf
             self._kept.clear()
             self._tell(str(reason))
         return results
