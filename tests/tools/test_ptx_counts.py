@@ -58,15 +58,10 @@ KERNELS = {
         _Pragma("unroll") for (int k = 0; k < 96; ++k) held[k] = ((volatile float*)x)[k * 32 + t];
         _Pragma("unroll") for (int k = 0; k < 96; ++k) ((volatile float*)x)[k * 32 + t] = held[k];
     """,
-    # It copies `a` bytes of each 16, and waits for them if `b`.
     "dynamic": r"""
         extern __shared__ float4 row[];
-        const unsigned to = __cvta_generic_to_shared(row + 4000 + t);
         asm volatile("prefetch.global.L2 [%0];" :: "l"(x));
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                     :: "r"(to), "l"(x + 4 * t), "r"(a));
-        asm volatile("cp.async.commit_group;");
-        if (b) asm volatile("cp.async.wait_group 0;" ::: "memory");
+        row[4000 + t] = ((float4*)x)[t];
         __syncthreads();
         ((float4*)x)[OUT / 4 + t] = row[4031 - t];""",
 }
@@ -188,13 +183,13 @@ def test_registers_and_spills_are_each_kernels_own(count):
     assert heavy.registers == 64 and heavy.spill_bytes >= 4 * (96 - 64)
 
 
-def test_dynamic_shared_memory_and_asynchronous_copies(kernels):
+def test_dynamic_shared_memory_has_the_size_that_was_asked_for(kernels):
     cuda, memory = ctypes.CDLL(libcuda.path()), torch.arange(2.0 * OUT)
     [address] = (at for at, (name, _) in libcuda._kernels.items() if name == "dynamic")
     function, copied = ctypes.c_void_p(address), memory[OUT : OUT + 128].view(32, 4)
 
-    def launch(shared_bytes, a=16, b=1):
-        packed = struct.pack("Qii", memory.data_ptr(), a, b)
+    def launch(shared_bytes):
+        packed = struct.pack("Qii", memory.data_ptr(), 0, 0)
         extra = ctypes.byref(driver._Extra(1, packed, 2, driver._size(len(packed)), 0))
         with driver._device("cuda", 0)._bound():
             return cuda.cuLaunchKernel(function, 1, 1, 1, 32, 1, 1, shared_bytes, None, None, extra)
@@ -204,9 +199,7 @@ def test_dynamic_shared_memory_and_asynchronous_copies(kernels):
     assert cuda.cuFuncSetAttribute(function, MAX_DYNAMIC_SHARED_SIZE_BYTES, 64512) == 0
     assert launch(64513) == INVALID_VALUE
     assert launch(64511) == 700  # The last thread's copy ends outside.
-    assert launch(64512, b=0) == 0 and copied.isnan().all()
-    assert launch(64512, a=12) == 0
-    assert torch.equal(copied, memory[:128].view(32, 4).flip(0) * torch.tensor([1, 1, 1, 0]))
+    assert launch(64512) == 0 and torch.equal(copied, memory[:128].view(32, 4).flip(0))
     counts = kernels[1].pop()
     assert (counts.shared_bytes, counts.thread_bytes_in_flight) == (64512, 16)
     assert (counts.sector_bytes, counts.shared_passes) == (1024, 8)

@@ -70,26 +70,6 @@ def _access(
     return f"auto at = ({type_name}*){at}; {' '.join(moves)}"
 
 
-@_rule(r"cp \.async \.(ca|cg) \.shared(::cta)? \.global (\.L2::(64|128|256)B)?")
-def _copy(instruction: Instruction, scope: Scope) -> str:
-    """A fourth operand says how many of the bytes are read. The others become zeros."""
-    to, source, whole, *part = instruction.operands
-    size = int(word_of(whole), 0)
-    into = _located(instruction, "shared", scope.address(to), size, is_store=True)
-    out_of = _located(instruction, "global", scope.address(source), size, is_store=False)
-    return (
-        f"const u32 bytes = {scope.read(part[0] if part else whole, 'u32')}; "
-        f"thread.copy_later(thread, {into}, bytes ? {out_of} : &thread, bytes, {size});"
-    )
-
-
-@_rule(r"cp \.async \.(?P<step>commit_group|wait_group|wait_all)")
-def _finish_copies(instruction: Instruction, scope: Scope, step: str) -> str:
-    [groups_left] = (scope.read(each, "u32") for each in instruction.operands or ["0"])
-    commit = "thread.commit_copies(thread);" * (step != "wait_group")
-    return commit + f"thread.wait_for_copies(thread, {groups_left});" * (step != "commit_group")
-
-
 @_rule(r"prefetch (\.global)? \.(L1|L2(::evict_(last|normal))?)")
 def _prefetch(instruction: Instruction, scope: Scope) -> str:
     return ""

@@ -49,13 +49,13 @@ class Probes:
     def around(self, instruction: Instruction, work: str) -> str:
         place, verb = self._places[id(instruction)], instruction.mnemonic.split(".")[0]
         names = [[n for n in names_in(each) if n in self._loaded] for each in instruction.operands]
-        results = names.pop(0) if names and verb not in ("st", "cp", "prefetch") else []
+        results = names.pop(0) if names and verb not in ("st", "prefetch") else []
         sources = [_due(name) for each in names for name in each]
         if verb == "mov":  # ptxas drops most moves, so they do not wait.
             return work + "".join(f"{_due(name)} = {sources[-1]};" for name in results if sources)
         before = [f"await(thread, {each});" for each in sources]
         request = f"turn{self._loop_of[place]} + {2 * place}"
-        if verb in ("ld", "st", "cp"):
+        if verb in ("ld", "st"):
             before.append(f"thread.request = {request};")
         elif verb == "call":
             before.append(f"thread.request = scrambled({request});")

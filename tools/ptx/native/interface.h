@@ -30,10 +30,6 @@ struct Thread {
   void (*wait_for_block)(Thread&, const char* site);
   // Waits for the lanes in `members`, and gives the `value` that lane `source` passed.
   u32 (*exchange)(Thread&, const char* site, u32 members, u32 value, u32 source);
-  // An asynchronous copy, which is made only when its group is waited for. It pads with zeros.
-  void (*copy_later)(Thread&, void* to, const void* from, u32 bytes, u32 padded_bytes);
-  void (*commit_copies)(Thread&);
-  void (*wait_for_copies)(Thread&, u32 groups_left);
   // Ends the launch unless the address is excused.
   void (*misaligned)(Thread&, const char* site, u64 address);
   // Ends the launch, and does not return.

@@ -14,15 +14,12 @@ constexpr size_t STACK_BYTES = 256 * 1024 + 320;
 
 enum class State { unstarted, ready, in_warp_wait, in_block_wait, done };
 
-struct Copy { void* to; const void* from; u32 bytes, padded_bytes, group; u64 due; };
-
 struct Fiber : Thread {
   State state;
   const char* site;
   u32 members, value, source, received;
-  // The barriers and shuffles that it has come to, and the groups of copies that it has committed.
-  u32 meetings, groups;
-  std::vector<Copy> copies;
+  // The barriers and shuffles that it has come to.
+  u32 meetings;
   bool has_stack;
   jmp_buf start, resume;
 };
@@ -67,23 +64,6 @@ static u32 exchange(Thread& thread, const char* site, u32 members, u32 value, u3
   fiber.members = members, fiber.value = value, fiber.source = source;
   pause(fiber, State::in_warp_wait, site);
   return fiber.received;
-}
-
-static void copy_later(Thread& thread, void* to, const void* from, u32 bytes, u32 padded_bytes) {
-  Fiber& fiber = static_cast<Fiber&>(thread);
-  fiber.copies.push_back({to, from, bytes, padded_bytes, fiber.groups, thread.asked});
-}
-
-static void commit_copies(Thread& thread) { ++static_cast<Fiber&>(thread).groups; }
-
-static void wait_for_copies(Thread& thread, u32 groups_left) {
-  Fiber& fiber = static_cast<Fiber&>(thread);
-  auto copy = fiber.copies.begin();
-  for (; copy != fiber.copies.end() && copy->group + groups_left < fiber.groups; ++copy) {
-    memcpy(memset(copy->to, 0, copy->padded_bytes), copy->from, copy->bytes);
-    await(thread, copy->due);
-  }
-  fiber.copies.erase(fiber.copies.begin(), copy);
 }
 
 static void note(Thread& thread, Access access, u64 address) {
@@ -177,8 +157,6 @@ static void run_blocks(const u32 (&grid)[3], const u32 (&block)[3]) {
     memcpy(fiber.ntid, block, sizeof block), memcpy(fiber.nctaid, grid, sizeof grid);
     fiber.lane = index % WARP, fiber.shared = shared, fiber.shared_bytes = shared_bytes;
     fiber.wait_for_block = wait_for_block, fiber.exchange = exchange;
-    fiber.copy_later = copy_later, fiber.commit_copies = commit_copies;
-    fiber.wait_for_copies = wait_for_copies;
     fiber.misaligned = misaligned, fiber.fail = fail, fiber.note = note;
   }
   for (u64 index = 0; index < u64(grid[0]) * grid[1] * grid[2]; ++index) {
@@ -187,7 +165,7 @@ static void run_blocks(const u32 (&grid)[3], const u32 (&block)[3]) {
     for (Fiber* fiber = fibers; fiber < fibers + threads; ++fiber) {
       memcpy(fiber->ctaid, place, sizeof place), fiber->state = State::unstarted;
       fiber->request = fiber->asked = fiber->arrived = fiber->most_in_flight = 0;
-      fiber->meetings = fiber->groups = 0, fiber->copies.clear();
+      fiber->meetings = 0;
     }
     run_block(index, threads);
     for (u32 k = 0; kernel->is_counted && k < threads; ++k)
