@@ -9,7 +9,6 @@ from itertools import groupby
 import torch
 
 from torchfuse.ir.dtypes import NAMES
-from torchfuse.ir.form import Mixed
 from torchfuse.ir.index import Axis, Index, Symbol, axis, round_up
 from torchfuse.ir.layout import flatten, volume
 from torchfuse.ir.reducers import state_of
@@ -57,26 +56,28 @@ def split(
     """Reduce up to `chunk` elements at a time, and then the partial results in order.
 
     The section has one sweep and more than `chunk` elements to reduce. If it is mixed, this is
-    done to its columns alone.
+    done to its columns alone, after `with_rows_as_one`.
     """
     across = list(section.form.groups[-1])
-    if isinstance(section.form, Mixed):
-        section, rows = section.flattened(across, "row")
-        across = [rows]  # type: ignore[list-item]
-    else:
-        while len(across) > 1 and sizes.at_most(across[-1].extent, chunk):
-            chunk //= max(1, sizes.ceiling(across.pop().extent))
+    while len(across) > 1 and sizes.at_most(across[-1].extent, chunk):
+        chunk //= max(1, sizes.ceiling(across.pop().extent))
     whole = [each for each in section.form.groups[-1] if each not in across]
     tiled, _, within = section.tiled(across[-1], chunk)
     return in_two_steps(tiled, [*whole, within], workspace)
+
+
+def with_rows_as_one(mixed: Section) -> tuple[Section, Axis]:
+    """With a single axis for its columns to be reduced over, and that axis."""
+    section, rows = mixed.flattened(mixed.form.groups[-1], "row")
+    assert isinstance(rows, Axis)
+    return section, rows
 
 
 def dealt_out(
     section: Section, count: Index, turns: int, workspace: Workspace
 ) -> tuple[Section, Section]:
     """As `split` of a mixed section, into `count` chunks that take a row each in so many turns."""
-    section, rows = section.flattened(section.form.groups[-1], "row")
-    assert isinstance(rows, Axis)
+    section, rows = with_rows_as_one(section)
     turn, chunk = Axis("turn", turns), axis("chunk", count)
     dealt = section.substituted(rows, turn * count + chunk, turn, chunk)
     if rows.extent != count * turns:

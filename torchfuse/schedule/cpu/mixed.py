@@ -6,7 +6,7 @@ from torchfuse.ir.layout import volume
 from torchfuse.ir.reducers import identity_of
 from torchfuse.kernel.memory import Store
 from torchfuse.kernel.section import Section
-from torchfuse.kernel.stages import split
+from torchfuse.kernel.stages import split, with_rows_as_one
 from torchfuse.kernel.sweeps import column_reduction
 from torchfuse.kernel.transposes import swept_across, through_workspace
 from torchfuse.schedule.cpu import columns, rows
@@ -22,6 +22,7 @@ def schedule(section: Section, machine: Machine) -> Pieces:
         return in_sweeps(section, machine)
     count = machine.sizes.floor(volume(section.form.parallel), 128, 512)
     chunk = max(8, min(columns.CHUNK, count // 8))
+    section, _ = with_rows_as_one(section)
     partials, total = split(section, chunk, machine.sizes, machine.workspace)
     along, down = partials.form.groups
     task = Task(partials, machine, along[:-1], down)
