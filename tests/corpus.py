@@ -179,6 +179,9 @@ CORPUS = {
     "tiles out": Entry(
         lambda x: (x + 1, x.mT.contiguous()), normal((2, 72, 72), dtype=HALF), ("tile_",)
     ),
+    "tiles of odd pitch": Entry(
+        lambda x, y: x + y.t(), normal((35, 131), (131, 35), dtype=HALF), ("store_relayed<8>",)
+    ),
     "lookup": Entry(
         lambda i, table: table[i] * 2,
         lambda: [torch.randint(-5, 5, (9,)), randn(5, 32)],

@@ -22,6 +22,7 @@ from torchfuse.schedule.statements import (
     If,
     Let,
     MovePack,
+    Relay,
     Run,
     Transpose,
     Vector,
@@ -167,6 +168,10 @@ def elements_written(scheduled):
                     first, stop = map(at, statement.lanes or (0, width))
                     lanes_moved = range(max(first, 0), min(stop, width))
                     counts[buffer.name].update(at(offset) + lane for lane in lanes_moved)
+                case Relay(pack, buffer, offset, count, _, conditions):
+                    if all(at(each.index) < at(each.limit) for each in conditions):
+                        lanes_moved = range(min(at(count), pack.at[-1].extent))
+                        counts[buffer.name].update(at(offset) + lane for lane in lanes_moved)
                 case Run(buffer, _, True, _, start, length) if is_first(point, "thread"):
                     counts[buffer.name].update(range(at(start), at(start) + at(length)))
                 case Transpose(is_store=True) if is_first(point, "thread"):

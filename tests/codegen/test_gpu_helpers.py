@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from torchfuse.codegen.expressions import Dialect
+from torchfuse.codegen.headers import on_demand
 from torchfuse.codegen.printer import combiner
 from torchfuse.codegen.spelling import literal, state_type
 from torchfuse.codegen.unit import prelude
@@ -33,7 +34,7 @@ BAD_INDEX, ZERO_DIVISOR = 1, 2
 
 def unit(kernels, warp):
     target = GPU_TARGETS["cuda:sm_90" if warp == 32 else "hip:gfx942"]
-    return "\n".join([prelude(target), *kernels.values()])
+    return "\n".join([prelude(target), on_demand(["tiles.h"], target), *kernels.values()])
 
 
 def kernel(name, parameters, body, **aliases):
@@ -323,13 +324,14 @@ def tile_kernel(dtype):
     """Through a tile whose 24 x 40 cells are no multiple of the block."""
     body = f"""
   __shared__ S tile[24 * 45];
-  tf::tile_in<{BLOCK}, 24, 40, 45>(tile, in, rows + 3, rows, columns);
+  using Shape = tf::Tile<24, 40, 45, 4, 4>;
+  tf::tile_in<Shape, {BLOCK}, 1, true>(tile, in, 0, rows + 3, rows, columns, 0);
   for (int cell = thread; cell < rows * columns; cell += {BLOCK}) {{
     S& slot = tile[cell / columns * 45 + cell % columns + cell % columns / 32 * 4];
     tf::write(transposed + cell, tf::widen(slot));
     slot = tf::narrow<S>(cell / columns);
   }}
-  tf::tile_out<{BLOCK}, 24, 40, 45>(tile, out, rows + 1, rows, columns);"""
+  tf::tile_out<Shape, {BLOCK}, 1, true>(tile, out, 0, rows + 1, rows, columns);"""
     parameters = "const S* in, S* transposed, S* out, tf::i64 rows, tf::i64 columns"
     return kernel(f"tile_{dtype}", parameters, body, S=cpp(dtype))
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from harness import check, long, randn
 from middle import GPU, elements_written, schedule_of, statements
 
-from torchfuse.schedule.statements import MovePack, Run, Shift
+from torchfuse.schedule.statements import MovePack, Relay, Run, Shift
 
 
 def norm(x, weight):
@@ -113,3 +113,56 @@ def test_few_columns_are_summed_in_whole_packs(rows):
     check(function, torch.randint(1, 5, (rows, 3)).float(), target="gpu")
     moves = statements(schedule_of(function, (rows, 3), target=GPU), MovePack)
     assert {each.pack.at[-1].extent for each in moves} == {4}
+
+
+def into_a_slice(x, y):
+    x[:, 3:-2] += y.t()[:, 3:-2]
+
+
+ODD_PITCH = {
+    "transposed load": lambda x, y: x + y.t(),
+    "transposed store": lambda x, y: (
+        x + 1,
+        x * 2,
+        (x > 0).t().contiguous(),
+        (-x).t().contiguous(),
+    ),
+    "transposed slice": into_a_slice,
+    "widened": lambda x, y: x.float() * y.t(),
+    "columns": lambda x, y: x[:90].softmax(0),
+    "columns in place": lambda x, y: x[:20].sub_(x[:20].amax(0)),
+    "columns beside their sums": lambda x, y: (x[:50].sum(0), x[:50] * y[:, 0]),
+    "transposed sum": lambda x, y: ((x * y.t()).sum(1), y.amax(0)),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, long(torch.float32), long(torch.float64)])
+@pytest.mark.parametrize("name", ODD_PITCH)
+def test_tiles_and_columns_of_odd_pitch(name, dtype):
+    shape = (515, 529) if name == "transposed sum" else (133, 275)
+    x, y = (torch.randint(-4, 5, each).to(dtype) for each in (shape, shape[::-1]))
+    check(ODD_PITCH[name], x, y, target="gpu")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [*map(long, ODD_PITCH)])
+def test_one_program_takes_every_pitch(name):
+    run = None
+    for rows, columns, offset in (
+        (515, 529, 0),
+        (514, 531, 0),
+        (520, 528, 0),
+        (515, 529, 1),
+        (99, 67, 0),
+    ):
+        x, y = (torch.randint(-4, 5, (rows * columns + offset,)).float()[offset:] for _ in range(2))
+        inputs = x.view(rows, columns), y.view(columns, rows)
+        run = check(ODD_PITCH[name], *inputs, target="gpu", dynamic=True, run=run)
+
+
+@pytest.mark.parametrize("name", ["transposed load", "columns"])
+def test_a_relay_stores_each_element_once(name):
+    scheduled = schedule_of(ODD_PITCH[name], (37, 251), (251, 37), target=GPU)
+    assert statements(scheduled, Relay)
+    assert elements_written(scheduled)["out0"] == dict.fromkeys(range(37 * 251), 1)

@@ -20,7 +20,16 @@ from torchfuse.ir.dtypes import NAMES
 from torchfuse.ir.index import Axis, Symbol, fixed
 from torchfuse.ir.reducers import FIELDS, REDUCERS
 from torchfuse.ir.term import axes_of
-from torchfuse.kernel.memory import Buffer, Kept, Role, Run, SharedTile, Store, Transpose
+from torchfuse.kernel.memory import (
+    Buffer,
+    Kept,
+    Role,
+    Run,
+    SharedTile,
+    SharedTranspose,
+    Store,
+    Transpose,
+)
 from torchfuse.schedule.statements import (
     Assign,
     Barrier,
@@ -39,6 +48,7 @@ from torchfuse.schedule.statements import (
     MovePack,
     Pack,
     Prefetch,
+    Relay,
     SharedSlots,
     Shift,
     Statement,
@@ -193,6 +203,10 @@ class _Printer(Expressions):
             case Shift(pack, source, by):
                 shifted = f"shifted<{_width(pack)}>({self.element(source)}, {self.value(by)})"
                 return [self._filling(pack, shifted)]
+            case Relay():
+                return [self._relay(statement)]
+            case SharedTranspose():
+                return [self._shared_transpose(statement)]
             case Transpose():
                 return [self._transpose(statement)]
             case Run():
@@ -265,9 +279,22 @@ class _Printer(Expressions):
         if not move.is_store:
             shape = ", ".join([str(_width(move.pack)), *how])
             return self._filling(move.pack, call(f"load{helper}<{shape}>", [address, *edges]))
-        pack = self.element(move.pack)
-        pack = pack if move.pack.dtype == move.buffer.dtype else f"round_to_bf16({pack})"
+        pack = self._stored(move.pack, move.buffer)
         return f"store{helper}<{', '.join(how)}>({', '.join([address, pack, *edges])});"
+
+    def _relay(self, relay: Relay) -> str:
+        need_header("edges.h")
+        count, exists = self.value(relay.count), " && ".join(map(self.value, relay.conditions))
+        place = self.name_of(relay.buffer), self.value(relay.offset)
+        lanes = (
+            self._stored(relay.pack, relay.buffer),
+            f"{exists} ? {count} : 0" if exists else count,
+        )
+        return f"{call(f'store_relayed<{relay.unit}>', [*place, *lanes])};"
+
+    def _stored(self, pack: Pack, buffer: Buffer) -> str:
+        text = self.element(pack)
+        return text if pack.dtype == buffer.dtype else f"round_to_bf16({text})"
 
     def _filling(self, pack: Pack, text: str) -> str:
         declared = "const auto " * (len(pack.at) == 1)  # An array of packs has a Declare.
@@ -276,13 +303,18 @@ class _Printer(Expressions):
     def _transpose(self, copy: Transpose) -> str:
         memory = f"{self.address(copy.buffer, copy.start)}, {self.value(copy.stride)}"
         tile, rows, columns = self.name_of(copy.tile), *map(self.value, (copy.rows, copy.columns))
-        if self.dialect.on_gpu:
-            shape = ", ".join(map(str, (self.dialect.threads, *copy.capacity, copy.unit)))
-            helper = f"tile_{'out' if copy.is_store else 'in'}<{shape}>"
-            return f"{helper}({tile}, {memory}, {rows}, {columns});"
         if copy.is_store:
             return f"transpose({memory}, {tile}, {copy.capacity[2]}, {rows}, {columns});"
         return f"transpose({tile}, {copy.capacity[2]}, {memory}, {columns}, {rows});"
+
+    def _shared_transpose(self, copy: SharedTranspose) -> str:
+        need_header("tiles.h")
+        shape = ", ".join(map(str, (*copy.capacity, *copy.gaps)))
+        packs = f"{self.dialect.threads}, {copy.unit}, {str(copy.is_whole).lower()}"
+        helper = f"tile_{'out' if copy.is_store else 'in'}<Tile<{shape}>, {packs}>"
+        sizes = copy.children[: 4 if copy.is_store else 5]
+        arguments = [self.name_of(copy.tile), self.name_of(copy.buffer), *map(self.value, sizes)]
+        return f"{call(helper, arguments)};"
 
     def _run(self, run: Run) -> str:
         need_header("edges.h")

@@ -22,6 +22,8 @@ class Scopes:
     def __init__(self, changing: Iterable[Hashable]) -> None:
         self._lines: list[list[str]] = [[]]
         self._terms: list[list[Term]] = [[]]
+        #: For each block, what its own bindings hide.
+        self._hidden: list[dict[Term, _Known]] = [{}]
         self._known: dict[Term, _Known] = {}
         #: For each buffer or variable that changes, the outermost block in which it is up to date.
         self._current_at = dict.fromkeys(changing, 0)
@@ -37,12 +39,14 @@ class Scopes:
     def open(self) -> None:
         self._lines.append([])
         self._terms.append([])
+        self._hidden.append({})
 
     def close(self) -> list[str]:
         depth = self.depth
         for term in self._terms.pop():
             if term in self._known and self._known[term].depth == depth:
                 del self._known[term]
+        self._known |= self._hidden.pop()
         for place, at in self._current_at.items():
             if at == depth:
                 self._current_at[place] = depth - 1
@@ -56,6 +60,8 @@ class Scopes:
 
     def bind(self, term: Term, text: str) -> None:
         """Records the text of a term, until the innermost block closes."""
+        if term in self._known and self._known[term].depth < self.depth:
+            self._hidden[-1][term] = self._known[term]
         self._known[term] = _Known(text, self.depth, frozenset())
         self._terms[-1].append(term)
 

@@ -144,17 +144,36 @@ class Transpose(Term):
     stride: Index
     rows: Index
     columns: Index
-    #: On a GPU, the neighbouring elements that one aligned access may take.
-    unit: int = 1
 
     @property
     def children(self) -> Sequence[Index]:
         return self.start, self.stride, self.rows, self.columns
 
     def rebuild(self, children: Sequence[Index]) -> Transpose:
-        start, stride, rows, columns = children
+        return Transpose(self.buffer, self.tile, self.is_store, self.capacity, *children)
+
+
+@dataclass(eq=False, repr=False)
+class SharedTranspose(Transpose):
+    """A GPU's block makes the copy together."""
+
+    #: The cells that are left free after every 32 rows, and after every 32 columns.
+    gaps: tuple[int, int]
+    #: The neighbouring elements that one access takes, and whether all those packs are in line.
+    unit: int
+    is_whole: bool
+    #: How many elements the buffer is sure to have.
+    room: Index
+
+    @property
+    def children(self) -> Sequence[Index]:
+        return *super().children, self.room
+
+    def rebuild(self, children: Sequence[Index]) -> SharedTranspose:
+        start, stride, rows, columns, room = children
         sides = self.buffer, self.tile, self.is_store, self.capacity
-        return Transpose(*sides, start, stride, rows, columns, self.unit)
+        packs = self.gaps, self.unit, self.is_whole
+        return SharedTranspose(*sides, start, stride, rows, columns, *packs, room)
 
 
 @dataclass(eq=False, repr=False)

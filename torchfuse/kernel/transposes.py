@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
+from torchfuse.ir.form import Columns
 from torchfuse.ir.index import Axis, Index, stride_along
 from torchfuse.ir.layout import volume
 from torchfuse.ir.scalar import Load
@@ -52,6 +53,13 @@ def swept_across(section: Section, sizes: SizeClass) -> Axis | None:
         return None
     is_thin = any(sizes.at_most(each.extent, 7) for each in (rows, section.axes[-1]))
     return None if is_thin or sizes.at_most(volume(section.axes), _WORTH_TILES) else rows
+
+
+def as_rows(section: Section, across: Axis) -> Section | None:
+    """Columns whose data lies along them are rows, if that is their only reduced axis."""
+    is_main = all(section.form.covers(each.axes) for each in swept_crossing(section, across))
+    is_turnable = isinstance(section.form, Columns) and section.form.reduced == (across,)
+    return section.along(across) if is_main and is_turnable else None
 
 
 def through_tiles(section: Section, rows: Axis, capacity: tuple[int, int, int]) -> Section:

@@ -185,6 +185,21 @@ class Shift:
 
 
 @dataclass(frozen=True)
+class Relay:
+    """A store of up to `count` lanes that is out of line. The whole warp must reach it, since
+    neighbouring threads make whole packs between them. A thread stores if `conditions` hold.
+    """
+
+    pack: Pack
+    buffer: Buffer
+    offset: Index
+    count: Index
+    #: How many lanes one access takes.
+    unit: int
+    conditions: tuple[Scalar, ...] = ()
+
+
+@dataclass(frozen=True)
 class Barrier:
     """A block's threads wait for each other. On the CPU, no load is kept in a register past it."""
 
@@ -248,7 +263,7 @@ class HelperCall:
 
 Compound = For | Let | Vector | If
 Statement: TypeAlias = (
-    Compound | Declare | Assign | Write | Prefetch | MovePack | Shift | Transpose | Run
+    Compound | Declare | Assign | Write | Prefetch | MovePack | Shift | Relay | Transpose | Run
     | Turn | Barrier | Break | LaneReduce | ThreadReduce | SharedSlots | HelperCall
 )  # fmt: skip
 Body: TypeAlias = Sequence[Statement]
@@ -275,6 +290,8 @@ def changed_by(statement: Statement) -> Sequence[Buffer | str]:
             return [store.buffer for store in stores]
         case MovePack():
             return [statement.buffer if statement.is_store else statement.pack.name]
+        case Relay(_, buffer):
+            return [buffer]
         case Turn(target):
             return [target.first.buffer]
         case Transpose() | Run():

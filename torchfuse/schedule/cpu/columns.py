@@ -13,7 +13,7 @@ from torchfuse.kernel.memory import Store
 from torchfuse.kernel.section import Section
 from torchfuse.kernel.stages import split
 from torchfuse.kernel.sweeps import Sweep, is_single_sweep
-from torchfuse.kernel.transposes import swept_across, swept_crossing, through_workspace
+from torchfuse.kernel.transposes import as_rows, swept_across, through_workspace
 from torchfuse.kernel.unrolling import with_rows_unrolled
 from torchfuse.schedule.cpu.lanes import (
     byte_lanes,
@@ -44,9 +44,8 @@ _ROWS_TOGETHER = 4
 
 def schedule(section: Section, machine: Machine) -> Pieces:
     if rows := swept_across(section, machine.sizes):
-        is_main = all(section.form.covers(each.axes) for each in swept_crossing(section, rows))
-        if is_main and section.form.reduced == (rows,):
-            return [section.along(rows)]
+        if turned := as_rows(section, rows):
+            return [turned]
         return through_workspace(section, rows, machine.workspace)
     lanes = lanes_for(section, machine.target)
     if joined := with_rows_joined(section, lanes):

@@ -15,7 +15,7 @@ from torchfuse.kernel.memory import Access, Buffer, Kept, Role, Store
 from torchfuse.kernel.size_class import SizeClass
 from torchfuse.schedule.common import Names, Places
 from torchfuse.schedule.gpu.peeling import is_multiple
-from torchfuse.schedule.gpu.teams import PACK_BYTES
+from torchfuse.schedule.gpu.teams import BANK_BYTES, PACK_BYTES
 from torchfuse.schedule.statements import (
     Assign,
     Below,
@@ -26,13 +26,13 @@ from torchfuse.schedule.statements import (
     If,
     MovePack,
     Pack,
+    Relay,
     Shift,
     Statement,
     Write,
 )
 
 _MOST_INTERLEAVED = 16
-_WORD = 4
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,8 @@ class Packs:
     #: its skew makes a multiple of a pack.
     in_row: tuple[Index, Index] | None = None
     boundary: Index = 0
+    #: Whether stores that are out of line are relayed.
+    relays: bool = False
 
     @property
     def width(self) -> int:
@@ -86,7 +88,7 @@ class Packs:
         if aligned and reads_on:
             room = None if is_padded or is_store else end - start
             return replace(move, lanes=lanes, room=room, unit=unit), []
-        if is_store or not (self.sizes.aligned and reads_on and unit * size >= _WORD):
+        if is_store or not (self.sizes.aligned and reads_on and unit * size >= BANK_BYTES):
             return replace(move, aligned=False, lanes=lanes), []
         shift, (first, stop) = start % unit, lanes or (0, width)
         both = Axis(self.lane.name, width + unit)
@@ -121,8 +123,19 @@ class Packs:
             inside.append(Assign(tuple(packs.values()), tuple(wide.values())))
         if narrow := [places.resolve(store) for store in stores if store not in wide]:
             inside.append(Write(tuple(narrow)))
-        after = [self.moves(pack, store, places)[0] for store, pack in packs.items()]
+        after = [self._store(pack, store, places) for store, pack in packs.items()]
         return [*before, *map(Declare, packs.values()), *self.each_lane_in_row(inside), *after]
+
+    def _store(self, pack: Pack, store: Store, places: Places) -> MovePack | Relay:
+        move, _ = self.moves(pack, store, places)
+        unit = min(self.width, PACK_BYTES // store.dtype.itemsize)
+        in_words = unit * store.dtype.itemsize >= BANK_BYTES
+        # An offset that is loaded may be loaded only by the threads whose pack exists.
+        if move.aligned or not (self.relays and in_words) or find(Load, [store.offset]):
+            return move
+        first, count = move.lanes or (0, self.width)
+        assert first == 0, "packs that are relayed have no skew"
+        return Relay(pack, store.buffer, move.offset, count, unit)
 
     def each_lane_in_row(self, body: Body) -> Body:
         """Lanes outside the row compute all the same, which needs no branch, unless they could

@@ -29,6 +29,9 @@ from torchfuse.kernel.size_class import SizeClass
 
 #: In a shorter row, too many lanes would be idle.
 _FEWEST_PACKS = 12
+_NARROWEST_BYTES = 8
+#: Neighbouring threads that make it worth relaying a store, whose ends are stored in pieces.
+RELAY_THREADS = 16
 
 
 class Skew(Axis):
@@ -47,6 +50,21 @@ def is_multiple(index: Index, unit: int, sizes: SizeClass) -> bool:
     return all(sizes.divides(unit, step) for step in by_varying_part(index).values())
 
 
+def is_out_of_line(accesses: Iterable[Access], along: Axis, sizes: SizeClass) -> bool:
+    """Whether the rows of one of them leave a thread less than 8 bytes for each access."""
+    return sizes.aligned and any(
+        not is_multiple(each.offset - along, max(1, _NARROWEST_BYTES // each.dtype.itemsize), sizes)
+        for each in accesses
+        if each.buffer.in_global_memory and stride_along(each.offset, along) == 1
+    )
+
+
+def stores_out_of_line(section: Section, sizes: SizeClass) -> bool:
+    """Of those that it makes at each point."""
+    stores = (each for each in section.stores if section.form.covers(each.axes))
+    return is_out_of_line(stores, section.axes[-1], sizes)
+
+
 def leader(section: Section, along: Axis) -> Access | None:
     """The access that packs line up with. A store, if any: only a load can be shifted cheaply."""
     in_order = (
@@ -59,7 +77,7 @@ def leader(section: Section, along: Axis) -> Access | None:
 
 
 def peeled(
-    section: Section, lane: Axis, sizes: SizeClass, down: Axis | None, in_step: bool
+    section: Section, lane: Axis, sizes: SizeClass, down: Axis | None, in_step: bool, relays: bool
 ) -> tuple[Section, Axis] | None:
     """With an axis of packs, and `lane`, in the place of the fastest. None if that is no gain."""
     fastest, width = section.axes[-1], fixed(lane.extent)
@@ -74,10 +92,10 @@ def peeled(
     if not is_whole and sizes.at_most(fastest.extent, _FEWEST_PACKS * width):
         return None
     # A thread that keeps a state for each of its columns must meet the same ones in every row.
-    keeps_columns = in_step or (down and down in axes_of(start % width))
+    keeps_columns = in_step or relays or (down and down in axes_of(start % width))
     origin = 0 if in_line or keeps_columns else start
     stores = (s.offset - fastest for s in section.stores if section.form.covers(s.axes))
-    if not all(is_multiple(each - origin, width, sizes) for each in stores):
+    if not relays and not all(is_multiple(each - origin, width, sizes) for each in stores):
         return None
     skew = Skew("skew", width) if origin != 0 else 0
     packs = Axis(f"{fastest}o", ceil_div(fastest.extent + (width - 1) * (skew != 0), width))

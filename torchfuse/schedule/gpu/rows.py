@@ -28,6 +28,7 @@ from torchfuse.schedule.gpu.teams import (
     fitted,
     widest_pack,
 )
+from torchfuse.schedule.gpu.transposing import reduced_in_tiles
 
 _MOST_SIDE_BY_SIDE = 16
 #: A pass over fewer elements takes less time than a launch.
@@ -40,8 +41,12 @@ def schedule(section: Section, machine: Machine) -> Pieces:
     reduced, across = section.form.reduced, None
     if not machine.sizes.at_most(volume(section.axes), _WORTH_STAGES):
         across = swept_across(section, machine.sizes)
-        if across in reduced and is_single_sweep(section):
-            return in_two_steps(section, [a for a in reduced if a is not across], machine.workspace)
+        if across and is_single_sweep(section):
+            if across in reduced:
+                others = [each for each in reduced if each is not across]
+                return in_two_steps(section, others, machine.workspace)
+            if tiled := reduced_in_tiles(section, across, machine):
+                return tiled
         if _wastes_sectors(section, machine):
             return _as_columns(section, machine)
     if teams := staged(section, machine):

@@ -29,10 +29,12 @@ from torchfuse.schedule.statements import (
     Below,
     Binding,
     Body,
+    Declare,
     For,
     If,
     Let,
     Prefetch,
+    Relay,
 )
 
 
@@ -66,7 +68,9 @@ class Seat:
         self.section = self._without_idle_checks(teams.section)
         self.skew, start = boundary(self.section, teams.lane)
         in_row = lanes_in_row(self.section, teams.lane)
-        self.packs = Packs(teams.lane, machine.sizes, names, machine.ends, in_row, start)
+        self.packs = Packs(
+            teams.lane, machine.sizes, names, machine.ends, in_row, start, teams.relays
+        )
 
     def in_grid(self, body: Body) -> Body:
         """Runs `body` in every thread of every block."""
@@ -90,7 +94,14 @@ class Seat:
             if element in axes_of(position, limit)
         ]
         if conditions:
-            body = [If(tuple(conditions), body, guarded=(element, self.k))]
+            relays = [each for each in body if isinstance(each, Relay)]
+            outside = [Declare(each.pack) for each in relays]
+            inside = [each for each in body if each not in (*relays, *outside)]
+            body = [
+                *outside,
+                If(tuple(conditions), inside, guarded=(element, self.k)),
+                *(replace(each, conditions=tuple(conditions)) for each in relays),
+            ]
         if self.skew:
             body = [Let(self.skew, (self.packs.boundary + self.skew) % teams.width, body)]
         return [For(self.k, [Let(element, index, body)], Binding.UNROLLED)]

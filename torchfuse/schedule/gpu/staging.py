@@ -6,10 +6,11 @@ then work on single elements.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from torchfuse.ir.index import Axis, ceil_div, clamp, fixed, round_up, stride_along
+from torchfuse.ir.index import Axis, Index, ceil_div, clamp, fixed, round_up, stride_along
 from torchfuse.ir.layout import volume
 from torchfuse.kernel.memory import Buffer, Role, Run
 from torchfuse.kernel.section import Section
@@ -25,6 +26,7 @@ from torchfuse.schedule.gpu.teams import (
     PACK_BYTES,
     Machine,
     Teams,
+    as_axis,
     dealt,
     fitted,
     widest_pack,
@@ -75,7 +77,11 @@ def of_loop(section: Section, row: Sequence[Axis], machine: Machine) -> Teams | 
     if not (found := _through_runs(section, along, streams, count, apart, machine)):
         return None
     section, within = found
-    teams = dealt(section, [within, *row], machine.sizes, widest=1)
+    shared: list[Index] = [within, *row]
+    if row and (group := _rows_to_a_warp(streams, length)) in range(2, count + 1):
+        section, groups, member = section.tiled(within, group)
+        section, shared = section.along(as_axis(member, "member")), [groups, member, *row]
+    teams = dealt(section, shared, machine.sizes, widest=1)
     return replace(teams, in_flight=-(-count * length // BLOCK))
 
 
@@ -105,6 +111,15 @@ def _rows_that_fit(streams: Sequence[Stream], most: int) -> int:
 def _rows_to_a_word(streams: Sequence[Stream]) -> int:
     widest = max(streams, key=lambda each: each.stride * each.itemsize)
     return max(1, BANK_BYTES // widest.itemsize)
+
+
+def _rows_to_a_warp(streams: Sequence[Stream], length: int) -> int:
+    """Where a loop takes only a part of each row at once, such as one half, the parts of
+    neighbouring rows meet in the banks. A warp then has as many rows as start in different ones.
+    """
+    widest = max(streams, key=lambda each: len(each.accesses) * each.stride)
+    words, rest = divmod(widest.stride * widest.itemsize, BANK_BYTES)
+    return 1 if widest.stride == length or rest else BANKS // math.gcd(words, BANKS)
 
 
 def _through_runs(

@@ -16,7 +16,7 @@ from torchfuse.schedule.gpu.kept import with_values_kept
 from torchfuse.schedule.gpu.teams import LONGEST_RUN, Machine, Pieces, Teams
 
 #: Both in elements for each thread.
-_NOT_WORTH_SPLITTING, _SHORTEST_CHUNK = 64, 16
+NOT_WORTH_SPLITTING, _SHORTEST_CHUNK = 64, 16
 
 
 def resident_or_streamed(
@@ -31,11 +31,15 @@ def resident_or_streamed(
     teams = teams_for(section, machine)
     length = sizes.ceiling(volume(section.form.reduced), step=4)
     per_thread, few = length // teams.size, machine.full // 4 // teams.size
-    if per_thread <= _NOT_WORTH_SPLITTING or (
+    stays_whole = per_thread <= NOT_WORTH_SPLITTING or (
         per_thread <= LONGEST_RUN and not sizes.at_most(teams.outer.extent, few)
-    ):
-        kept = not teams.by_columns and with_values_kept(unpaired, machine)
-        return [replace(kept, bytes_moved=moved) if kept else teams]
+    )
+    # To read a row once and in one launch makes up for leaving half the multiprocessors idle.
+    may_keep = stays_whole or not sizes.at_most(teams.outer.extent, few * 3 // 4)
+    if may_keep and not teams.by_columns and (kept := with_values_kept(unpaired, machine)):
+        return [replace(kept, bytes_moved=moved)]
+    if stays_whole:
+        return [teams]
     if not is_single_sweep(section):
         return unfuse(section, machine.workspace)
     chunks = max(2, 8 * few // sizes.ceiling(teams.outer.extent, step=4))

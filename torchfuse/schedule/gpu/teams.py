@@ -58,9 +58,12 @@ class Machine:
     def largest_team(self) -> int:
         return 2 * BLOCK if self.is_alone else BLOCK
 
+    def has_room(self, tile_bytes: int) -> bool:
+        return self.tile_bytes + tile_bytes <= self.target.shared_bytes - RESERVED_SHARED_BYTES
+
     def reserve(self, tile_bytes: int) -> bool:
         """Takes that much static shared memory, if there is room."""
-        fits = self.tile_bytes + tile_bytes <= self.target.shared_bytes - RESERVED_SHARED_BYTES
+        fits = self.has_room(tile_bytes)
         self.tile_bytes += tile_bytes * fits
         return fits
 
@@ -96,11 +99,15 @@ class Teams:
     kept: Mapping[Scalar, Load[Kept]] = field(default_factory=dict)
     #: If more than one, neighbouring threads are in different teams, and a block has this many.
     side_by_side: int = 1
+    #: The threads in a block, if its teams share a tile.
+    threads: int = 0
+    #: Whether neighbouring threads make whole packs of the stores that are out of line.
+    relays: bool = False
     bytes_moved: int = 0
 
     @property
     def block(self) -> int:
-        return self.size * self.side_by_side
+        return self.threads or self.size * self.side_by_side
 
     @property
     def is_light(self) -> bool:
@@ -164,17 +171,20 @@ def dealt(
     widest: int | None = None,
     peels: bool = False,
     in_step: bool = False,
+    relays: bool = False,
 ) -> Teams:
     """The threads of a team share the axes `shared`; the fastest axis also gives the lanes.
 
     Packs are as narrow as a row's length needs, unless it `peels` and masks the row's edges.
-    Teams that are `in_step` have the same lanes of their rows at once.
+    Teams that are `in_step` have the same lanes of their rows at once. So do those that `relay`,
+    whose stores may then start anywhere.
     """
     lane = Axis("lane", 1)
     if section.axes:
         fastest, lane = section.axes[-1], Axis("lane", widest or widest_pack(section))
         packs: Index = fastest
-        if ragged := peels and peeled(section, lane, sizes, down, in_step or fastest not in shared):
+        in_step |= fastest not in shared
+        if ragged := peels and peeled(section, lane, sizes, down, in_step, relays):
             section, packs = ragged
         elif (lane := Axis("lane", _dividing(section, sizes, fixed(lane.extent)))).extent != 1:
             section, packs, within = section.tiled(fastest, lane.extent, exact=True)
@@ -184,7 +194,8 @@ def dealt(
     rest = [each for each in section.axes if each not in (*inner, lane, down)]
     section, element = section.flattened(inner, "element")
     section, outer = section.flattened(rest, "outer")
-    return Teams(section, as_axis(outer, "outer"), as_axis(element, "element"), lane, down=down)
+    axes = as_axis(outer, "outer"), as_axis(element, "element"), lane
+    return Teams(section, *axes, down=down, relays=relays)
 
 
 def streamed_in_flight(section: Section, width: int) -> int:

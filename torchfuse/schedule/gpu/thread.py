@@ -67,6 +67,7 @@ def _store_to(place: Load[Any], value: Scalar) -> Store:
 
 class _Thread:
     def __init__(self, teams: Teams, threads: int, machine: Machine) -> None:
+        assert teams.threads in (0, threads), "a tile is for blocks of one size"
         self.teams = teams
         self.names = Names()
         self.seat = Seat(teams, threads, machine, self.names)
@@ -276,7 +277,9 @@ class _Thread:
         if self.teams.by_columns:
             # Where only the last step is ragged, every lane has a result.
             is_whole = self.teams.element in axes_of(*self.packs.in_row or ())
-            packs = replace(self.packs, in_row=None) if is_whole else self.packs
+            packs = replace(
+                self.packs, in_row=None if is_whole else self.packs.in_row, relays=False
+            )
             body = packs.over_lanes(self.places, stores)
         else:
             body = [Write(tuple(map(self.places.resolve, stores)))]

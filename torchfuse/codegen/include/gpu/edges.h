@@ -39,16 +39,52 @@ TF_INLINE Pack<S, N> load_some(const S* from, I first, J stop, K room = N) {
   return bit_cast<Pack<S, N>>(units);
 }
 
+// The first or last `count` bytes of an aligned pack, with a store for each bit of the count.
+template <bool AtEnd, int Least, class Half>
+TF_INLINE void store_edge(char* to, Half low, Half high, int count) {
+  constexpr int HALF = sizeof(Half);
+  const Half outer = AtEnd ? high : low, inner = AtEnd ? low : high;
+  const bool is_filled = count & HALF;
+  if (is_filled) in_global(reinterpret_cast<Half*>(to + AtEnd * HALF)) = outer;
+  if constexpr (HALF > Least) {
+    using Quarter = typename Bits<HALF / 2>::type;
+    const Half rest = is_filled ? inner : outer;
+    store_edge<AtEnd, Least>(to + (is_filled == AtEnd ? 0 : HALF), Quarter(rest),
+                             Quarter(rest >> 4 * HALF), count);
+  }
+}
+
+// Some lanes of one aligned pack, but not all. It is taken as two integers, which stay in registers.
+template <class S, int N> TF_INLINE void store_part(S* to, Pack<S, N> pack, int first, int stop) {
+  constexpr int SIZE = sizeof(S);
+  using Lane = typename Bits<SIZE>::type;
+  const auto halves = bit_cast<Pack<typename Bits<N / 2 * SIZE>::type, 2>>(pack);
+  const auto low = halves[0], high = halves[1];
+  char* const bytes = reinterpret_cast<char*>(to);
+  if (first <= 0) {
+    store_edge<false, SIZE>(bytes, low, high, stop * SIZE);
+  } else if (N <= stop) {
+    store_edge<true, SIZE>(bytes, low, high, (N - first) * SIZE);
+  } else {
+#pragma unroll 1
+    for (int lane = first; lane < stop; ++lane)
+      in_global(reinterpret_cast<Lane*>(to) + lane) =
+          Lane((lane < N / 2 ? low : high) >> lane % (N / 2) * 8 * SIZE);
+  }
+}
+
 template <int UNIT, class S, int N, class I, class J>
 TF_INLINE void store_some(S* to, const Pack<S, N>& pack, I first, J stop) {
-  if constexpr (N == 1) {
-    if (first <= 0 && 0 < stop) in_global(to) = pack[0];
-  } else if (N <= UNIT && first <= 0 && N <= stop) {
-    store<true>(to, pack);
-  } else {
-    const auto halves = bit_cast<Pack<Pack<S, N / 2>, 2>>(pack);
-    store_some<UNIT>(to, halves[0], first, stop);
-    store_some<UNIT>(to + N / 2, halves[1], first - N / 2, stop - N / 2);
+  const auto units = bit_cast<Pack<Pack<S, UNIT>, N / UNIT>>(pack);
+#pragma unroll
+  for (int at = 0; at < N; at += UNIT) {
+    if (first <= at && at + UNIT <= stop) {
+      store<true>(to + at, units[at / UNIT]);
+    } else if constexpr (UNIT > 1) {
+      if (first < at + UNIT && at < stop)
+        store_part(to + at, units[at / UNIT], first < at ? 0 : first - at,
+                   stop < at + UNIT ? stop - at : UNIT);
+    }
   }
 }
 
@@ -70,6 +106,33 @@ template <int N, class S, int M> TF_INLINE Pack<S, N> shifted(const Pack<S, M>& 
   for (int k = 0; k < KEPT; ++k)
     kept[k] = sizeof(S) < 4 ? (u64(words[k + 1]) << 32 | words[k]) >> bytes % 4 * 8 : words[k];
   return bit_cast<Pack<S, N>>(kept);
+}
+
+// Stores up to `count` lanes at an offset that is out of line. Where the packs of neighbouring
+// threads adjoin, each hands its first lanes back, so only the ends of such a run go in pieces.
+// The whole warp must call it.
+template <int UNIT, class S, int N, class I, class J>
+TF_INLINE void store_relayed(S* to, I offset, const Pack<S, N>& pack, J count) {
+  constexpr int WORDS = N * sizeof(S) / 4, HANDED = UNIT * sizeof(S) / 4;
+  const u32 own = threadIdx.x % TF_WARP;
+  const int before = own ^ (own - 1) % TF_WARP, after = own ^ (own + 1) % TF_WARP;
+  const int lanes = count < 0 ? 0 : count < N ? count : N, head = -offset & (UNIT - 1);
+  const bool hands = shuffle_xor(lanes == N ? offset + N : I(-1), before) == offset;
+  const int taken = shuffle_xor(hands ? lanes : 0, after);
+  const auto words = bit_cast<Pack<u32, WORDS>>(pack);
+  Pack<u32, WORDS + HANDED> both;
+#pragma unroll
+  for (int k = 0; k < WORDS + HANDED; ++k)
+    both[k] = k < WORDS ? words[k] : shuffle_xor(words[k - WORDS], after);
+  if (!hands && head && lanes) {
+    Pack<u32, 2 * HANDED> start = {};
+#pragma unroll
+    for (int k = 0; k < HANDED; ++k) start[HANDED + k] = words[k];
+    store_part(to + (offset + head - UNIT), shifted<UNIT>(bit_cast<Pack<S, 2 * UNIT>>(start), head),
+               UNIT - head, least(UNIT, UNIT - head + lanes));
+  }
+  store_some<UNIT>(to + (offset + head), shifted<N>(bit_cast<Pack<S, N + UNIT>>(both), head), 0,
+                   lanes + taken - head);
 }
 
 // The block copies from[start + k] to tile[start % N + k], for k < length and packs of N lanes.

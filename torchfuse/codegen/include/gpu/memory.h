@@ -107,54 +107,6 @@ template <bool Aligned, class S, int N> TF_INLINE void store(S* to, const Pack<S
   }
 }
 
-// A thread's pack of UNIT rows in a tile, which has a gap of 4 cells after every 32 rows and columns.
-template <int THREADS, int ROWS, int COLUMNS, int PITCH, int UNIT> struct TilePack {
-  static constexpr int STEPS = (ROWS * COLUMNS / UNIT + THREADS - 1) / THREADS;
-  int r, c;
-  TF_INLINE TilePack(int step) {
-    const u32 pack = step * THREADS + threadIdx.x;
-    r = pack % (ROWS / UNIT) * UNIT, c = pack / (ROWS / UNIT);
-  }
-  TF_INLINE int cell(int lane) const { return (r + lane) * PITCH + c + (r / 32 + c / 32) * 4; }
-};
-
-// The block copies from[r + c * column_stride] to the cell of r and c, then meets at a barrier.
-// Before a tile is filled a second time, its readers need a barrier of their own.
-template <int THREADS, int ROWS, int COLUMNS, int PITCH, int UNIT = 1, class T, class S>
-TF_INLINE void tile_in(T* tile, const S* from, i64 column_stride, int rows, int columns) {
-  using At = TilePack<THREADS, ROWS, COLUMNS, PITCH, UNIT>;
-  Pack<S, UNIT> held[At::STEPS] = {};  // every load is issued before the first one is waited for
-#pragma unroll
-  for (int step = 0; step < At::STEPS; ++step)
-    if (const At at(step); at.r < rows && at.c < columns)
-      held[step] = load<UNIT, true>(from + at.r + at.c * column_stride);
-#pragma unroll
-  for (int step = 0; step < At::STEPS; ++step)
-    if (const At at(step); at.r < rows && at.c < columns) {
-#pragma unroll
-      for (int lane = 0; lane < UNIT; ++lane)
-        tile[at.cell(lane)] = narrow<T>(widen(held[step], lane));
-    }
-  __syncthreads();
-}
-
-// The block meets at a barrier, then copies the cell of r and c to to[r + c * column_stride].
-template <int THREADS, int ROWS, int COLUMNS, int PITCH, int UNIT = 1, class T, class S>
-TF_INLINE void tile_out(const T* tile, S* to, i64 column_stride, int rows, int columns) {
-  using At = TilePack<THREADS, ROWS, COLUMNS, PITCH, UNIT>;
-  to = dialect::opaque(to);  // NVRTC stores lane by lane if it can look into some addresses
-  __syncthreads();
-#pragma unroll
-  for (int step = 0; step < At::STEPS; ++step)
-    if (const At at(step); at.r < rows && at.c < columns) {
-      Pack<S, UNIT> pack;
-#pragma unroll
-      for (int lane = 0; lane < UNIT; ++lane)
-        pack[lane] = narrow<S>(widen(tile[at.cell(lane)]));
-      store<true>(to + at.r + at.c * column_stride, pack);
-    }
-}
-
 TF_INLINE i64 check_index(i64 index, i64 size) {
   if (u64(index) < u64(size)) return index;
   dialect::bad_index();
