@@ -285,6 +285,26 @@ def test_a_scatter_that_is_returned_keeps_its_own_memory(target):
     assert compiled(only_returned, target)(*inputs).data_ptr() != inputs[0].data_ptr()
 
 
+@on_one_path
+@pytest.mark.parametrize(
+    ("update", "outside"),
+    [
+        (lambda x, y: F.binary_cross_entropy(x, y, reduction="none"), 7),
+        (lambda x, y: (y * 9).int() // (x * 9).int(), 0),
+    ],
+    ids=["probability", "divisor"],
+)
+def test_an_update_of_a_slice_checks_no_element_outside_it(update, outside):
+    def program(x, y):
+        x = x * 1.5
+        x[:, ::2] = update(x[:, ::2], y)
+        return x
+
+    x = torch.full((5, 8), float(outside))
+    x[:, ::2] = 0.3
+    check(program, x, torch.rand(5, 4))
+
+
 @on_each_target
 def test_sizes_and_positions_may_change(target):
     def program(cache, new, n):

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from torchfuse.frontend.memory import is_aten, written
 from torchfuse.frontend.rules.site import Site
 from torchfuse.ir.graph import Computed
-from torchfuse.ir.scalar import Apply, Checked, Load, Scalar
+from torchfuse.ir.scalar import Load, Scalar, has_checks
 from torchfuse.ir.term import Rewriter, walk
 from torchfuse.torch_private import OpOverload
 
@@ -35,11 +35,7 @@ def with_own_element(new: Scalar, old: Scalar, own: Scalar, site: Site) -> Scala
 
 def _can_move(value: Computed, site: Site) -> bool:
     """It will also see elements outside the slice, so it must not be able to fail."""
-    can_fail = any(
-        isinstance(term, Checked) or (isinstance(term, Apply) and term.op == "check_divisor")
-        for term in walk([value.body])
-    )
-    is_plain = not (can_fail or value.reduction or value.overwrites)
+    is_plain = not (has_checks([value.body]) or value.reduction or value.overwrites)
     return is_plain and len(value.origin.users) == 1 and _is_recent(value.origin, site)
 
 
