@@ -163,5 +163,11 @@ class Sizes:
         return Symbol(name, low, int(size.xreplace(self._hints)))
 
 
+def memory_order(x: torch.Tensor) -> list[int]:
+    """Its dimensions, slowest first."""
+    strides = [traced_value(each) for each in x.stride()]
+    return sorted(range(x.dim()), key=lambda dim: -strides[dim])
+
+
 def is_strided(tensor: torch.Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_nested

@@ -83,7 +83,7 @@ class _Planner:
         self.data_free = _data_free(graph, costs)
         #: Patterns never change, so a refusal stands until one of the two merges with another.
         self.refused: dict[tuple[Pattern, Pattern, str], Refusal] = {}
-        self.has_tried_chains = not options.fuse_reductions
+        self.awaits_chains = options.fuse_reductions
 
     def sink(self, producer: Pattern, consumer: Pattern) -> Pattern | Refusal:
         return rules.sink(producer, consumer, self.graph.values, self.costs[consumer.device])
@@ -103,20 +103,20 @@ class _Planner:
             pass
 
     def make_chains(self) -> None:
-        if self.has_tried_chains:
+        if not self.awaits_chains:
             return
         chains = Chains(self.units, self.costs)
         chains.make_all()
         chains.inline_masks(self._formula)
         for pair in chains.slower:
             self.refused[(*pair, "chain")] = Refusal.CHAIN_IS_SLOWER
-        self.has_tried_chains = True
+        self.awaits_chains = False
         self._join_neighbours(Kind.REDUCE_TREE_PLUS_TRIVIAL)
         self._sink_products()
 
     def _may_end_a_chain(self, pattern: Pattern) -> bool:
         """Then it waits with any epilogue that a chain cannot have, such as a rotary embedding."""
-        if self.has_tried_chains or not isinstance(pattern.form, Product):
+        if not (self.awaits_chains and isinstance(pattern.form, Product)):
             return False
         makers = map(self.units.maker.get, chain_cost.squares_read(pattern))
         return any(each and each.patterns for each in makers)
@@ -124,11 +124,7 @@ class _Planner:
     def _may_start_a_chain(self, product: Unit, loop: Unit) -> bool:
         """Inlined into a loop that slices or pads it, a product could no longer be in a chain."""
         is_read_once = len(loop.pattern.operands[product.pattern.name]) == 1
-        return (
-            not self.has_tried_chains
-            and is_read_once
-            and chain_cost.is_huge_square(product.pattern)
-        )
+        return self.awaits_chains and is_read_once and chain_cost.is_huge_square(product.pattern)
 
     def _sink_trivials(self, into_operands: bool = False) -> bool:
         changed = False

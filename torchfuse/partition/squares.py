@@ -67,7 +67,7 @@ class Squares:
     def __init__(
         self, joint: fx.Graph, targets: Mapping[torch.device, Target], fuse_products: bool
     ) -> None:
-        self._targets, self._survey = targets, Survey.of(joint, targets, fuse_products)
+        self._survey = Survey.of(joint, targets, fuse_products)
         self._region: dict[fx.Node, Region] = {}
         #: Masks, biases and other formulas of indices and of smaller tensors, with those tensors.
         self._spread: dict[fx.Node, frozenset[fx.Node]] = {}
@@ -196,12 +196,13 @@ class Squares:
     def _pays(self, node: fx.Node, operands: Iterable[fx.Node], depth: int) -> bool:
         """Whether to compute this product twice: it is cheap, or its result is huge."""
         result = _tensors(node)[0]
+        target = self._survey.targets[result.device]
         shapes = [result.shape, *(_tensors(each)[0].shape for each in operands)]
-        if isinstance(self._targets[result.device], CpuTarget):
+        if isinstance(target, CpuTarget):
             if depth > _SHALLOW:
                 size, *others = map(_count, shapes)
                 return size * result.itemsize >= HUGE_BYTES and size >= SQUARE_RATIO * sum(others)
-        elif depth > self._targets[result.device].costs.chained_depth:
+        elif depth > target.costs.chained_depth:
             return False
         # A symbolic side may grow, as the planner assumes too. A symbolic depth seldom does.
         sides = {
@@ -216,7 +217,9 @@ class Squares:
 
     def _is_fused(self, node: fx.Node) -> bool:
         return bool(_is_view(node) or find_rule(*_name_and_overload(node))) and all(
-            x.device in self._targets and not self._survey.objection_to(x) and _count(x.shape)
+            x.device in self._survey.targets
+            and not self._survey.objection_to(x)
+            and _count(x.shape)
             for each in (node, *node.all_input_nodes)
             for x in _tensors(each)
         )

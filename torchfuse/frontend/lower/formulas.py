@@ -120,7 +120,7 @@ def site_of(
         product_target=survey.product_targets.get(device),
         value=builder.value,
         dtypes=[result.dtype for result in results],
-        target=survey.devices[device],
+        target=survey.targets[device],
         node=node,
     )
 
@@ -174,7 +174,7 @@ def _result(
     shape, strides = survey.sizes.layout(result)
     if isinstance(formula, Scattered):
         name, device = next(builder.unused_names(node)), result.device
-        target = survey.devices[device]
+        target = survey.targets[device]
         return whole(
             scatters.into_new_memory(node, formula, strides, name, device, target, builder)
         )

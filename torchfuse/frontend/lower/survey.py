@@ -21,8 +21,8 @@ MAX_RANK = 16
 
 @dataclass(frozen=True)
 class Survey:
-    #: Those that we generate kernels for, with the target of each.
-    devices: Mapping[torch.device, Target]
+    #: The devices that we generate kernels for, with the target of each.
+    targets: Mapping[torch.device, Target]
     #: Those that we generate matrix products for, which is all of them or none.
     product_targets: Mapping[torch.device, Target]
     sizes: Sizes
@@ -64,9 +64,9 @@ class Survey:
             raise Unsupported(objection)
 
     def require_device(self, result: Tensor) -> None:
-        if result.device not in self.devices:
+        if result.device not in self.targets:
             raise Unsupported(f"it runs on {result.device}, which is not the target")
-        if result.device.type == "cpu" and not result.dim() and len(self.devices) > 1:
+        if result.device.type == "cpu" and not result.dim() and len(self.targets) > 1:
             raise Unsupported("it is arithmetic on a host scalar")
 
 

@@ -9,7 +9,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from torchfuse.frontend.sizes import is_strided
+from torchfuse.frontend.sizes import is_strided, memory_order
 from torchfuse.ir.dtypes import HALVES, convert, math_dtype
 from torchfuse.torch_private import traced_value
 
@@ -33,12 +33,6 @@ def dropout_backward(grad: Tensor, mask: Tensor, scale: float) -> Tensor:
     if not (_is_split(grad) and mask.dtype == torch.bool and 1 < scale < math.inf):
         return NotImplemented
     return grad * mask * (scale if grad.dtype == torch.float64 else scale_of(1 / scale, grad.dtype))
-
-
-def memory_order(x: Tensor) -> list[int]:
-    """Its dimensions, slowest first."""
-    strides = [traced_value(each) for each in x.stride()]
-    return sorted(range(x.dim()), key=lambda dim: -strides[dim])
 
 
 def _is_split(x: Tensor) -> bool:

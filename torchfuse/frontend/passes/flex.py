@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, fx
 
 from torchfuse.frontend.passes.inlining import inline
+from torchfuse.frontend.sizes import memory_order
 from torchfuse.ir.dtypes import math_dtype
 from torchfuse.targets import CpuTarget, Target
 from torchfuse.torch_private import is_flex_attention, traced, traced_value
@@ -26,7 +27,7 @@ def write_out(module: fx.GraphModule, product_targets: Mapping[torch.device, Tar
         is_on_cpu = isinstance(product_targets.get(traced(q).device), CpuTarget)
         if is_on_cpu and _fit_together(*traced((q, k, v))):
             score_mod, mask_mod = (module.get_submodule(x.target) for x in (score_mod, mask_mod))
-            function = partial(_attention, score_mod, mask_mod, _order_in_memory(traced(node)[0]))
+            function = partial(_attention, score_mod, mask_mod, memory_order(traced(node)[0]))
             inline(module, node, function, (q, k, v, scale, *captured))
 
 
@@ -37,10 +38,6 @@ def _fit_together(*operands: Tensor) -> bool:
     """
     q, k, v = ([*map(traced_value, x.shape)] for x in operands)
     return all((*q, *k, *v)) and {k[0], v[0]} <= {q[0], 1} and k[1:3] == v[1:3]
-
-
-def _order_in_memory(x: Tensor) -> list[int]:
-    return sorted(range(x.dim()), key=lambda dim: -traced_value(x.stride(dim)))
 
 
 def _attention(

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchfuse.frontend.passes.dropout import FLOATS, memory_order, scale_of
+from torchfuse.frontend.passes.dropout import FLOATS, scale_of
 from torchfuse.frontend.rules.random import WORD, draw_seed, random_bits
-from torchfuse.frontend.sizes import is_strided
+from torchfuse.frontend.sizes import is_strided, memory_order
 from torchfuse.ir.dtypes import FLOAT8, NAMES, convert, math_dtype, whole_numbers
 from torchfuse.torch_private import assert_async, traced_value
 

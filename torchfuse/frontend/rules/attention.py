@@ -11,7 +11,16 @@ from collections.abc import Sequence
 
 import torch
 
-from torchfuse.frontend.rules.lazy import Lazy, call, lift, region, replaced, where
+from torchfuse.frontend.rules.lazy import (
+    Lazy,
+    call,
+    grouped,
+    lift,
+    region,
+    replaced,
+    ungrouped,
+    where,
+)
 from torchfuse.frontend.rules.library import Dimensions, reason_for_library_attention
 from torchfuse.frontend.rules.site import Site
 from torchfuse.frontend.rules.table import Unsupported, rule
@@ -34,7 +43,7 @@ def attention(
     """A row that is masked out whole gives zeros, and a logsumexp of zero."""
     heads = query.shape[1]
     key, value = (_with_known_group(x, heads) for x in (key, value))
-    q, k, v = (_grouped(x.widened(), key.shape[1]) for x in (query, key, value))
+    q, k, v = (grouped(x.widened(), key.shape[1]) for x in (query, key, value))
     _require_generated(site, q, k)
     if site.dtypes[1] != q.dtype:  # Torch 2.11 does, for float64.
         raise Unsupported("torch traces its logsumexp with too few digits for the backward pass")
@@ -48,7 +57,7 @@ def attention(
     share = site.intermediate(1 / total)
     output = _dot(site, weights, _transposed(v)) * share
     logsumexp = (top + call("log", total)).view(q.shape[:-1], lambda i: (*i, 0))
-    return _ungrouped(output, heads), _ungrouped(logsumexp, heads)
+    return ungrouped(output, heads), ungrouped(logsumexp, heads)
 
 
 @rule("_scaled_dot_product_flash_attention_for_cpu_backward")
@@ -67,9 +76,9 @@ def attention_backward(
 ) -> tuple[Lazy, ...]:
     heads, key_heads = query.shape[1], key.shape[1]
     key, value = (_with_known_group(x, heads) for x in (key, value))
-    logsumexp = logsumexp.view((*logsumexp.shape, 1), lambda i: i[:-1])
+    logsumexp = logsumexp.unsqueeze(-1)
     grad, q, k, v, output, logsumexp = (
-        _grouped(x.widened(), key.shape[1]) for x in (grad, query, key, value, output, logsumexp)
+        grouped(x.widened(), key.shape[1]) for x in (grad, query, key, value, output, logsumexp)
     )
     _require_generated(site, q, k)
     factor = _scale(q, scale)
@@ -86,10 +95,10 @@ def attention_backward(
     grad_value = _dot(site, _transposed(weights), _transposed(grad), also=[_GROUP])
     if key.shape[1] != key_heads:
         grad_key, grad_value = (
-            site.reduce("sum", _grouped(x, key_heads), [_GROUP], keepdim=False)
+            site.reduce("sum", grouped(x, key_heads), [_GROUP], keepdim=False)
             for x in (grad_key, grad_value)
         )
-    return _ungrouped(grad_query, heads), grad_key, grad_value
+    return ungrouped(grad_query, heads), grad_key, grad_value
 
 
 def _require_generated(site: Site, q: Lazy, k: Lazy) -> None:
@@ -101,8 +110,7 @@ def _require_generated(site: Site, q: Lazy, k: Lazy) -> None:
 
 def _dot(site: Site, a: Lazy, b: Lazy, also: Sequence[int] = ()) -> Lazy:
     """`a @ b.mT`, and then the sum over the dimensions `also`."""
-    a = a.view(replaced(a.shape, _COLUMNS, 1, a.shape[-1]), lambda i: replaced(i, _COLUMNS))
-    b = b.view(replaced(b.shape, _ROWS, 1, b.shape[_ROWS]), lambda i: replaced(i, _ROWS))
+    a, b = a.unsqueeze(_COLUMNS), b.unsqueeze(_ROWS)
     return site.reduce("dot", a * b, [*also, a.rank - 1], keepdim=False)
 
 
@@ -123,7 +131,7 @@ def _biased(scores: Lazy, mask: Lazy | None) -> Lazy:
     if mask is None:
         return scores
     if mask.rank > 2:
-        mask = _grouped(mask, 1 if mask.shape[1] == 1 else scores.shape[1])
+        mask = grouped(mask, 1 if mask.shape[1] == 1 else scores.shape[1])
     return scores + mask.to(scores.dtype)
 
 
@@ -136,15 +144,3 @@ def _with_known_group(x: Lazy, heads: Index) -> Lazy:
     if x.shape[1] == heads or isinstance(group := heads // x.shape[1], int) or x.shape[1] == 1:
         return x
     return x.view(replaced(x.shape, 1, heads), lambda i: replaced(i, 1, i[1] // group))
-
-
-def _grouped(x: Lazy, key_heads: Index) -> Lazy:
-    group = 1 if x.shape[1] == key_heads else x.shape[1] // key_heads
-    shape = replaced(x.shape, 1, key_heads, group)
-    return x.view(shape, lambda i: (i[0], i[1] * group + i[2], *i[3:]))
-
-
-def _ungrouped(x: Lazy, heads: Index) -> Lazy:
-    group = x.shape[_GROUP]
-    shape = (x.shape[0], heads, *x.shape[_ROWS:])
-    return x.view(shape, lambda i: (i[0], i[1] // group, i[1] % group, *i[2:]))

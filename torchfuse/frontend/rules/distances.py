@@ -61,7 +61,7 @@ def distances_backward(site: Site, grad: Lazy, x: Lazy, y: Lazy, p: float, dista
     if p not in (1, math.inf):
         grad = site.intermediate(where(distance.eq(0), 0, grad / _power(distance, p - 1)))
     if p == math.inf:
-        excess = abs(gap) - _per_coordinate(distance)
+        excess = abs(gap) - distance.unsqueeze(-1)
         slope = where(excess < 0, 0, _sign(gap) + excess)  # An infinite gap gives NaN.
     elif p == 1:
         slope = _sign(gap)
@@ -69,19 +69,12 @@ def distances_backward(site: Site, grad: Lazy, x: Lazy, y: Lazy, p: float, dista
         slope = where(gap.eq(0), 0, call("copysign", _power(abs(gap), p - 1), gap))
     else:
         slope = gap * _power(abs(gap), p - 2)
-    return site.reduce("dot", _per_coordinate(grad) * slope, [gap.rank - 2], keepdim=False)
+    return site.reduce("dot", grad.unsqueeze(-1) * slope, [gap.rank - 2], keepdim=False)
 
 
 def _paired(x: Lazy, y: Lazy) -> tuple[Lazy, Lazy]:
     """As `[..., rows, 1, depth]` and `[..., 1, columns, depth]`."""
-    return (
-        x.view((*x.shape[:-1], 1, x.shape[-1]), lambda i: (*i[:-2], i[-1])),
-        y.view((*y.shape[:-2], 1, *y.shape[-2:]), lambda i: (*i[:-3], *i[-2:])),
-    )
-
-
-def _per_coordinate(pairs: Lazy) -> Lazy:
-    return pairs.view((*pairs.shape, 1), lambda i: i[:-1])
+    return x.unsqueeze(-2), y.unsqueeze(-3)
 
 
 def _power(x: Lazy, exponent: float) -> Lazy:

@@ -92,6 +92,10 @@ class Lazy:
         old, new = contiguous_strides(self.shape), contiguous_strides(shape)
         return self.view(shape, lambda i: index_at(offset_at(i, new), self.shape, old))
 
+    def unsqueeze(self, dim: int) -> Lazy:
+        dim %= self.rank + 1
+        return self.view((*self.shape[:dim], 1, *self.shape[dim:]), lambda i: replaced(i, dim))
+
     def along(self, dim: int, rank: int) -> Lazy:
         """This vector as dimension `dim` of a tensor that broadcasts along the others."""
         return self.reshape(replaced((1,) * rank, dim, self.shape[0]))
@@ -99,6 +103,19 @@ class Lazy:
 
 def replaced(items: Sequence[Index], dim: int, *new: Index) -> Shape:
     return (*items[:dim], *new, *items[dim + 1 :])
+
+
+def grouped(x: Lazy, groups: Index) -> Lazy:
+    """With its channels or heads as two dimensions: the group, and the place in it."""
+    size = x.shape[1] // groups
+    shape = replaced(x.shape, 1, groups, size)
+    return x.view(shape, lambda i: (i[0], i[1] * size + i[2], *i[3:]))
+
+
+def ungrouped(x: Lazy, channels: Index) -> Lazy:
+    size = x.shape[2]
+    shape = (x.shape[0], channels, *x.shape[3:])
+    return x.view(shape, lambda i: (i[0], i[1] // size, i[1] % size, *i[2:]))
 
 
 def lift(operand: Operand, dtype: torch.dtype) -> Lazy:

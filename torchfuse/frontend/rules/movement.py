@@ -27,8 +27,6 @@ from torchfuse.ir.layout import MAX_PIECES, Shape, coordinates
 from torchfuse.ir.scalar import Load, apply, checked, keeping_checks, nonnegative
 from torchfuse.ir.term import Rewriter
 
-#: A cat reads each piece through one more select; past this many, ATen's copy is the better one.
-
 rule("clone _to_copy lift_fresh_copy")(lambda site, x, **_: x)
 rule("convert_element_type")(lambda site, x, dtype: x)
 rule("copy")(lambda site, old, new, non_blocking=False: lift(new, site.dtype))
@@ -83,7 +81,7 @@ def _inserted(outside: Lazy, x: Lazy, dim: int, start: Index, size: Index) -> La
 @rule("cat")
 def cat(site: Site, pieces: Sequence[Lazy], dim: int = 0) -> Lazy:
     pieces = [piece.to(site.dtype) for piece in pieces if 0 not in piece.shape]
-    if len(pieces) > MAX_PIECES:
+    if len(pieces) > MAX_PIECES:  # Each piece is read through one more select.
         raise Unsupported(f"it joins more than {MAX_PIECES} tensors")
     dim %= len(site.shape)
     result, start = _placed(pieces[0], dim, 0, site.shape[dim]), pieces[0].shape[dim]
@@ -94,13 +92,9 @@ def cat(site: Site, pieces: Sequence[Lazy], dim: int = 0) -> Lazy:
     return result
 
 
-def _unsqueezed(x: Lazy, dim: int) -> Lazy:
-    return x.view((*x.shape[:dim], 1, *x.shape[dim:]), lambda i: replaced(i, dim))
-
-
 @rule("stack")
 def stack(site: Site, pieces: Sequence[Lazy], dim: int = 0) -> Lazy:
-    return cat(site, [_unsqueezed(piece, dim % len(site.shape)) for piece in pieces], dim)
+    return cat(site, [piece.unsqueeze(dim) for piece in pieces], dim)
 
 
 @rule("constant_pad_nd")
@@ -146,7 +140,7 @@ def slice_scatter(
 
 @rule("select_scatter")
 def select_scatter(site: Site, x: Lazy, new: Lazy, dim: int, index: Index) -> Lazy:
-    return slice_scatter(site, x, _unsqueezed(new, dim % x.rank), dim, index)
+    return slice_scatter(site, x, new.unsqueeze(dim), dim, index)
 
 
 def _into_zeros(scatter: Any, site: Site, grad: Lazy, shape: Any, *place: Any) -> Lazy:
@@ -263,7 +257,7 @@ def advanced_index(site: Site, x: Lazy, indices: Sequence[Lazy | None]) -> Lazy:
     return Lazy(shape, keeping_checks(x.at(index), index))
 
 
-def fill_where(site: Site, x: Lazy, indices: Any, value: Lazy, accumulate: bool = False) -> Lazy:
+def fill_where(site: Site, x: Lazy, indices: Any, value: Lazy, accumulate: bool) -> Lazy:
     """`x[mask] = number`."""
     mask, *others = indices
     if others or accumulate or mask is None or mask.dtype != torch.bool or value.rank:

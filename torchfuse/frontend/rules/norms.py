@@ -9,7 +9,15 @@ from typing import Any
 
 import torch
 
-from torchfuse.frontend.rules.lazy import Lazy, Operand, call, lift, replaced, where
+from torchfuse.frontend.rules.lazy import (
+    Lazy,
+    Operand,
+    call,
+    grouped,
+    lift,
+    ungrouped,
+    where,
+)
 from torchfuse.frontend.rules.reductions import mean_and_spread
 from torchfuse.frontend.rules.site import Site, count, dimensions
 from torchfuse.frontend.rules.table import rule
@@ -127,18 +135,6 @@ def rms_norm_backward(
     return grad_x * scale, _affine_backward(site, grad, x * scale, rows)[0]
 
 
-def _grouped(x: Lazy, groups: Index) -> Lazy:
-    size = x.shape[1] // groups
-    shape = replaced(x.shape, 1, groups, size)
-    return x.view(shape, lambda i: (i[0], i[1] * size + i[2], *i[3:]))
-
-
-def _ungrouped(x: Lazy, channels: Index) -> Lazy:
-    size = x.shape[2]
-    shape = (x.shape[0], channels, *x.shape[3:])
-    return x.view(shape, lambda i: (i[0], i[1] // size, i[1] % size, *i[2:]))
-
-
 def _per_group_channel(vector: Lazy | None, x: Lazy) -> Lazy | None:
     return vector and vector.reshape((*x.shape[1:3], *[1] * (x.rank - 3)))
 
@@ -146,10 +142,10 @@ def _per_group_channel(vector: Lazy | None, x: Lazy) -> Lazy | None:
 @rule("native_group_norm")
 def group_norm(site: Site, x: Lazy, weight: Lazy | None, bias: Lazy | None, *rest: Any) -> Results:
     _, channels, _, groups, eps = rest
-    x = _grouped(x, groups)
+    x = grouped(x, groups)
     standard, mean, scale = _standardise(site, x, range(2, x.rank), eps)
     y = _affine(standard, _per_group_channel(weight, x), _per_group_channel(bias, x))
-    return _ungrouped(y, channels), mean.reshape(x.shape[:2]), scale.reshape(x.shape[:2])
+    return ungrouped(y, channels), mean.reshape(x.shape[:2]), scale.reshape(x.shape[:2])
 
 
 @rule("native_group_norm_backward")
@@ -157,14 +153,14 @@ def group_norm_backward(
     site: Site, grad: Lazy, x: Lazy, mean: Lazy, scale: Lazy, weight: Lazy | None, *rest: Any
 ) -> Results:
     _, channels, _, groups, _ = rest
-    grad, x = _grouped(grad.widened(), groups), _grouped(x.widened(), groups)
+    grad, x = grouped(grad.widened(), groups), grouped(x.widened(), groups)
     per_group = (*x.shape[:2], *[1] * (x.rank - 2))
     mean, scale = (each.to(x.dtype).reshape(per_group) for each in (mean, scale))
     standard = (x - mean) * scale
     weighted = _affine(grad, _per_group_channel(weight, x))
     grad_x = _standardise_backward(site, weighted, standard, range(2, x.rank)) * scale
     sums = _affine_backward(site, grad, standard, [0, *range(3, x.rank)])
-    return _ungrouped(grad_x, channels), *(each.reshape([channels]) for each in sums)
+    return ungrouped(grad_x, channels), *(each.reshape([channels]) for each in sums)
 
 
 def _per_channel(x: Lazy, *vectors: Any) -> list[Any]:

@@ -15,9 +15,10 @@ from torchfuse.frontend.rules.site import Site, known
 from torchfuse.frontend.rules.spans import Covers, Meeting
 from torchfuse.frontend.rules.table import Unsupported, rule
 from torchfuse.ir.dtypes import math_dtype
-from torchfuse.ir.index import Index, at_most, ceil_div, clamp, exact_quotient
+from torchfuse.ir.index import Index, at_most, ceil_div, clamp
 from torchfuse.ir.layout import coordinates
 from torchfuse.ir.scalar import Scalar, checked, index_value
+from torchfuse.ir.window import in_lowest_terms
 
 #: The taps of each mode, from the element at or before a result's source position.
 _TAPS = {"nearest": (0,), "nearest-exact": (0,), "linear": (0, 1), "cubic": (-1, 0, 1, 2)}
@@ -47,15 +48,7 @@ class _Resampled:
         count, length = self.count - self.aligns_corners, self.length - self.aligns_corners
         if self.factor and not self.aligns_corners:
             return Fraction(self.factor).limit_denominator(1 << 16).as_integer_ratio()
-        if isinstance(count, int) and isinstance(length, int):
-            return Fraction(count, length).as_integer_ratio() if count * length else (count, length)
-        if isinstance(times := exact_quotient(count, length), int):
-            return times, 1
-        return (
-            (1, times)
-            if isinstance(times := exact_quotient(length, count), int)
-            else (count, length)
-        )
+        return in_lowest_terms(count, length) or (count, length)
 
     @property
     def is_exact(self) -> bool:

@@ -11,7 +11,7 @@ import torch
 
 from torchfuse.frontend.rules.lazy import Lazy, Operand, lift, replaced, where
 from torchfuse.frontend.rules.movement import advanced_positions, checked_position, fill_where
-from torchfuse.frontend.rules.site import Scattered, Site
+from torchfuse.frontend.rules.site import Scattered, Site, reducer_for
 from torchfuse.frontend.rules.table import Unsupported, rule
 from torchfuse.ir.dtypes import HALVES
 from torchfuse.ir.graph import External, Value
@@ -23,7 +23,6 @@ from torchfuse.ir.term import axes_of, find
 from torchfuse.targets import GpuTarget
 
 _REDUCERS = {"add": "sum", "multiply": "prod", "amax": "max", "amin": "min", "mean": "sum"}
-_ON_BOOL = {"sum": "or", "max": "or", "prod": "and", "min": "and"}
 #: A GPU sorts the indices first, which pays only if each stands for this many elements.
 _WORTH_SORTING = 8
 #: From this many elements on, a pass over them costs more than a call to ATen does.
@@ -65,7 +64,7 @@ def _finished(site: Site, scatter: Scattered, include_self: bool = True) -> Scat
     if is_mean and not x.is_float:
         raise Unsupported("it takes a mean of integers")
     op = _REDUCERS.get(scatter.op, scatter.op)
-    scatter = replace(scatter, op=_ON_BOOL.get(op, op) if x.dtype == torch.bool else op)
+    scatter = replace(scatter, op=reducer_for(op, x.dtype))
     if include_self and not is_mean:
         return scatter
     if not is_mean:

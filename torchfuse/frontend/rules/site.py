@@ -86,8 +86,7 @@ class Site:
         then: Callable[[Lazy], Lazy] = lambda total: total,
     ) -> Lazy:
         """`then` finishes each result, such as a mean's division, inside the same value."""
-        if x.dtype == torch.bool:
-            op = {"max": "or", "sum": "or", "min": "and", "prod": "and"}.get(op, op)
+        op = reducer_for(op, x.dtype)
         shape = reduced_shape(x.shape, dims, keepdim)
         over = coordinates([x.shape[dim] for dim in dims], "r")
         if count(x, dims) == 0:
@@ -109,6 +108,11 @@ class Site:
 
     def mean(self, x: Lazy, dims: Sequence[int]) -> Lazy:
         return self.reduce("sum", x, dims, then=lambda total: total / count(x, dims))
+
+
+def reducer_for(op: str, dtype: torch.dtype) -> str:
+    on_bool = {"max": "or", "sum": "or", "min": "and", "prod": "and"}
+    return on_bool.get(op, op) if dtype == torch.bool else op
 
 
 def count(x: Lazy, dims: Sequence[int]) -> Index:
