@@ -41,6 +41,16 @@ def state_of(fold: Reduction | Prefix) -> State:
     return tuple(Apply(name, (fold,), value.dtype) for name, value in fields)
 
 
+def combined(fold: Reduction, total: Scalar, element: Scalar) -> Scalar:
+    """One step of a fold whose state has one field."""
+    return REDUCERS[fold.op].combine((total,), (element,))[0]
+
+
+def for_partials(op: str) -> str:
+    """The reducer that joins partial results of `op`. Those of a dot are no products."""
+    return "sum" if op == "dot" else op
+
+
 def joined(op: str, old: Scalar, new: Scalar) -> Scalar:
     """One step of a scatter, rounded to the dtype of its memory. `op` is a reducer, or "last"."""
     if op == "last":

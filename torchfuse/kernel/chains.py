@@ -5,20 +5,19 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import reduce
-from itertools import product
 
 from torchfuse.ir.chain import span
 from torchfuse.ir.form import Chain
-from torchfuse.ir.index import Axis, fixed
+from torchfuse.ir.index import Axis
 from torchfuse.ir.layout import volume
-from torchfuse.ir.reducers import REDUCERS, identity_of
+from torchfuse.ir.reducers import for_partials
 from torchfuse.ir.scalar import Apply, Reduction, Scalar, reduction
 from torchfuse.ir.term import Rewriter, Term, find
 from torchfuse.kernel.grouping import group
 from torchfuse.kernel.memory import Store
 from torchfuse.kernel.section import Section
 from torchfuse.kernel.stages import Workspace
+from torchfuse.kernel.unrolling import unrolled_fold
 
 
 def with_simple_folds(section: Section, form: Chain, most: int) -> Section:
@@ -35,10 +34,8 @@ def with_simple_folds(section: Section, form: Chain, most: int) -> Section:
         down = [each for each in term.over if each not in inner]
         value: Scalar = reduction(term.op, term.values, inner, (*term.kept, *down))
         if isinstance(count := volume(inner), int) and count <= most and has_no_inner_fold(value):
-            places = product(*(range(fixed(each.extent)) for each in inner))
-            elements = (Rewriter(dict(zip(inner, at, strict=True)))(*term.values) for at in places)
-            [value] = reduce(REDUCERS[term.op].combine, zip(elements), identity_of(term))
-        return reduction(term.op.replace("dot", "sum"), [value], down, term.kept) if down else value
+            value = unrolled_fold(term, inner)
+        return reduction(for_partials(term.op), [value], down, term.kept) if down else value
 
     def has_no_inner_fold(fold: Term) -> bool:
         """Spelling out one around another would copy that one, or take its axis away."""

@@ -171,13 +171,13 @@ def indices_in(section: Section) -> list[Expr]:
 
 def indices_of(roots: Iterable[Term]) -> list[Expr]:
     """Every index or size that something other than a sum uses."""
-    forms = (
+    used = (
         child
         for term in walk(roots)
         if not isinstance(term, (Sum, Reduction))
         for child in term.children
     )
-    return list(dict.fromkeys(f for f in forms if isinstance(f, Expr)))
+    return list(dict.fromkeys(each for each in used if isinstance(each, Expr)))
 
 
 def _coalesced(section: Section) -> Section:
@@ -193,7 +193,7 @@ def _coalesced(section: Section) -> Section:
 def _merged(section: Section, slow: Axis, fast: Axis) -> Section | None:
     groups = [*section.form.groups, *(fold.kept for fold in section.reductions if section.is_chain)]
     if any((slow in each) != (fast in each) for each in groups) or not all(
-        walks_as_one(form, slow, fast) for form in indices_in(section)
+        walks_as_one(index, slow, fast) for index in indices_in(section)
     ):
         return None
     both = Axis(fast.name, slow.extent * fast.extent)
@@ -201,8 +201,8 @@ def _merged(section: Section, slow: Axis, fast: Axis) -> Section | None:
     return section.rewritten({slow: 0, fast: both}, axes)
 
 
-def walks_as_one(form: Expr, slow: Axis, fast: Axis) -> bool:
-    parts = by_varying_part(form)
+def walks_as_one(index: Expr, slow: Axis, fast: Axis) -> bool:
+    parts = by_varying_part(index)
     multiplied = any(len(part) > 1 and (slow in part or fast in part) for part in parts)
     return not multiplied and parts.get((slow,), 0) == parts.get((fast,), 0) * fast.extent
 

@@ -20,7 +20,7 @@ from torchfuse.ir.dtypes import math_dtype
 from torchfuse.ir.form import Chain
 from torchfuse.ir.index import Axis, stride_along
 from torchfuse.ir.layout import volume
-from torchfuse.ir.reducers import REDUCERS, identity_of
+from torchfuse.ir.reducers import combined, identity_of
 from torchfuse.ir.scalar import (
     Apply,
     Checked,
@@ -142,8 +142,7 @@ class _Outside:
             return None
         if is_down or fold.op in ("sum", "dot", "prod") or element.fact is identity:
             return self._if_equal(element, identity)
-        [combined] = REDUCERS[fold.op].combine((fold,), (element.fact,))
-        return self._if_equal(_Known(combined, element.needs), fold)
+        return self._if_equal(_Known(combined(fold, fold, element.fact), element.needs), fold)
 
     def _if_equal(self, known: _Known[Scalar], wanted: Scalar) -> _Known[None] | None:
         if isinstance(known.fact, Const) and isinstance(wanted, Const):

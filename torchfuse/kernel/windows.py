@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
-from functools import reduce
-from itertools import product
 
 from torchfuse.ir.index import (
     Axis,
@@ -17,14 +15,13 @@ from torchfuse.ir.index import (
     bounds,
     by_varying_part,
     ceil_div,
-    fixed,
     typical,
 )
 from torchfuse.ir.layout import by_stride
-from torchfuse.ir.reducers import REDUCERS, identity_of
 from torchfuse.ir.scalar import NonNegative, Reduction
 from torchfuse.ir.term import Rewriter, Term, walk
 from torchfuse.kernel.section import Section
+from torchfuse.kernel.unrolling import unrolled_fold
 
 #: The pieces of a row this short would be slivers of a vector.
 _SHORT_ROW = 16
@@ -41,14 +38,9 @@ def oriented(section: Section, by_loads: bool = False) -> Section:
 def spelled_out(section: Section) -> Section:
     """A loop, in which each tap has terms of its own."""
     taps = section.form.reduced
-    points = product(*(range(fixed(each.extent)) for each in taps))
-    moves = [Rewriter(dict(zip(taps, point, strict=True))) for point in points]
 
     def folded(term: Term) -> Term:
-        if not isinstance(term, Reduction):
-            return term
-        elements = (tuple(map(move, term.values)) for move in moves)
-        return reduce(REDUCERS[term.op].combine, elements, identity_of(term))[0]
+        return unrolled_fold(term, taps) if isinstance(term, Reduction) else term
 
     return section.with_stores(map(Rewriter({}, folded), section.stores))
 

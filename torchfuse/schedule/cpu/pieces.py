@@ -42,7 +42,7 @@ def gathered(task: Task) -> list[Statement]:
             piece = axis(along.name, end - start)
             write = [Write((Rewriter({along: start + piece})(held),))]
             vectors = VectorLoop(piece if isinstance(piece, Axis) else None, end - start, lanes)
-            body += vectors.loop(lambda *_, write=write: write)  # type: ignore[misc]
+            body += vectors.each(write)
         task.read_from({term: held})
     return body
 

@@ -9,7 +9,7 @@ import torch
 
 from torchfuse.ir.index import Axis, Index, ceil_div, clamp, stride_along
 from torchfuse.ir.layout import flatten, volume
-from torchfuse.ir.reducers import REDUCERS, identity_of
+from torchfuse.ir.reducers import combined, identity_of
 from torchfuse.ir.scalar import Apply, Load, Reduction, apply, cast
 from torchfuse.kernel.memory import Store
 from torchfuse.kernel.section import Section
@@ -172,11 +172,17 @@ def stay_whole(section: Section, machine: Machine) -> bool:
 
 def nest(task: Task, before: Body = ()) -> Nest:
     """Each task runs `before`, and then takes its rows one by one."""
+    capacity, rereads = room_to_carry(task)
+    row = [*gathered(task), *task.each_sweep(sweep_row, capacity), *task.write(task.last_stores)]
+    return task.nest([*before, *task.loops(task.down, row)], rereads=rereads)
+
+
+def room_to_carry(task: Task) -> tuple[int, bool]:
+    """The elements of an array between a row's sweeps, and whether those read memory again."""
     padded, again = volume(task.middle) * task.vectors.pitch, not is_single_sweep(task.section)
     cached = again and task.sizes.at_most(padded, CACHED_ROW)
     capacity = (padded if isinstance(padded, int) else CACHED_ROW) if cached else 0
-    row = [*gathered(task), *task.each_sweep(sweep_row, capacity), *task.write(task.last_stores)]
-    return task.nest([*before, *task.loops(task.down, row)], rereads=again and not cached)
+    return capacity, again and not cached
 
 
 def _across_lanes(section: Section, machine: Machine) -> Nest | None:
@@ -257,7 +263,7 @@ def _is_float_sum(fold: Reduction) -> bool:
 
 def _accumulators(task: Task, fold: Reduction, copies: int, wide: bool = False) -> list[Variable]:
     dtype, stem = torch.float64 if wide else fold.dtype, f"{fold.op}_lanes"
-    return [Variable(task.names.fresh(stem), dtype, (task.lanes,)) for _ in range(copies)]
+    return [Variable(task.names.fresh(stem), dtype, (task.lane,)) for _ in range(copies)]
 
 
 def _cleared(accumulators: Mapping[Reduction, list[Variable]]) -> list[Statement]:
@@ -283,9 +289,9 @@ def _accumulate(
         fuses = is_square and _is_float_sum(fold)
         element = task.places.resolve(value.children[0] if fuses else value)
         if count is not None:
-            element = apply("where", Below(task.lanes, count), element, *identity_of(fold))
+            element = apply("where", Below(task.lane, count), element, *identity_of(fold))
         if fuses:
             body.append(Assign((total,), (apply("multiply_add", element, element, total),)))
         else:
-            body.append(Assign((total,), REDUCERS[fold.op].combine((total,), (element,))))
+            body.append(Assign((total,), (combined(fold, total, element),)))
     return [*body, *task.write_vector(stores, count)]

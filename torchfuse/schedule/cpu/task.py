@@ -9,7 +9,7 @@ from typing import Any
 from torchfuse.ir.dtypes import math_dtype
 from torchfuse.ir.index import Axis, Index, at_most, ceil_div, stride_along
 from torchfuse.ir.layout import flatten, volume
-from torchfuse.ir.reducers import REDUCERS
+from torchfuse.ir.reducers import combined
 from torchfuse.ir.scalar import Apply, Load, Reduction, Scalar, cost, total_cost
 from torchfuse.ir.term import Term
 from torchfuse.kernel.grouping import group
@@ -109,7 +109,7 @@ class Task:
         self.down = down
         self.beside = beside
         self.outer = [each for each in section.axes[:-1] if each not in (*middle, *down, *beside)]
-        self.lanes = Axis("lane", lanes := lanes or lanes_for(section, machine.target))
+        self.lane = Axis("lane", lanes := lanes or lanes_for(section, machine.target))
         along = section.axes[-1] if section.axes else None
         self.vectors = VectorLoop(along, section.trips(along) if along else 1, lanes)
         self.sweeps, self.last_stores = plan_sweeps(self.section)
@@ -220,7 +220,7 @@ class Task:
         body = [*tiles_in, *body, *(each for each in section.transposes if each.is_store)]
         work = total_cost(section.stores) + 2 * len(section.accesses) + 4 * len(section.transposes)
         return Nest(
-            Function(as_tasks(self.outer, body), self.lanes),
+            Function(as_tasks(self.outer, body), self.lane),
             volume(untiled.axes),
             volume(section.axes) * ceil_div(work, self.vectors.lanes),
             bytes_moved(untiled, self.sizes, rereads),
@@ -237,15 +237,14 @@ def as_tasks(axes: Sequence[Axis], body: Body, binding: Binding = Binding.TASKS)
 
 def accumulating(fold: Reduction, total: Store) -> Store:
     """Adds the fold's element to what `total` holds so far."""
-    [value] = REDUCERS[fold.op].combine((total.read_back(),), fold.values)
-    return Store(total.buffer, total.offset, value)
+    return Store(total.buffer, total.offset, combined(fold, total.read_back(), *fold.values))
 
 
 def pairwise(fold: Reduction, parts: Sequence[Scalar]) -> Scalar:
     if len(parts) == 1:
         return parts[0]
     halves = parts[: len(parts) // 2], parts[len(parts) // 2 :]
-    return REDUCERS[fold.op].combine(*((pairwise(fold, half),) for half in halves))[0]
+    return combined(fold, *(pairwise(fold, half) for half in halves))
 
 
 def without_reductions(

@@ -61,6 +61,10 @@ class VectorLoop:
             statements.append(last if isinstance(count, int) else If((Below(0, count),), [last]))
         return statements
 
+    def each(self, body: Body) -> Body:
+        """Runs the same statements for whole vectors and for the rest."""
+        return self.loop(lambda *_: body)
+
 
 def _prefetches(loads: Sequence[Load], position: int) -> list[Prefetch]:
     return [Prefetch(each) for each in loads if position * each.dtype.itemsize % CACHE_LINE == 0]

@@ -7,16 +7,16 @@ from typing import NamedTuple
 
 from torchfuse.ir.index import Axis, Index, exact_quotient, round_up, typical
 from torchfuse.ir.layout import flatten, volume
-from torchfuse.ir.reducers import identity_of
+from torchfuse.ir.reducers import combined, identity_of
 from torchfuse.ir.scalar import Load, Reduction, Scalar, apply, nonnegative
 from torchfuse.ir.term import Rewriter, walk
 from torchfuse.kernel.masks import Mask
 from torchfuse.kernel.sweeps import frontier
 from torchfuse.schedule.cpu.chain import turns
 from torchfuse.schedule.cpu.chain.block import Block, storing
-from torchfuse.schedule.cpu.chain.folds import adding, combined, positions
+from torchfuse.schedule.cpu.chain.folds import adding, positions
 from torchfuse.schedule.cpu.chain.runs import Runs
-from torchfuse.schedule.cpu.product.cutting import estimate
+from torchfuse.schedule.cpu.estimates import estimate
 from torchfuse.schedule.statements import (
     Body,
     Declare,

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from torchfuse.ir.index import Axis, Index, at_most, clamp, exact_quotient, stride_along
 from torchfuse.ir.layout import stride_hint
-from torchfuse.ir.reducers import REDUCERS, identity_of
+from torchfuse.ir.reducers import combined, identity_of
 from torchfuse.ir.scalar import Load, Reduction, Scalar
 from torchfuse.ir.term import Rewriter, find
 from torchfuse.kernel.memory import Store
@@ -18,10 +18,6 @@ from torchfuse.schedule.statements import Assign, Body, Declare, Variable, Write
 
 #: Of the first-level cache, for one run of a panel.
 _PANEL_BYTES = 24 * 1024
-
-
-def combined(fold: Reduction, total: Scalar, element: Scalar) -> Scalar:
-    return REDUCERS[fold.op].combine((total,), (element,))[0]
 
 
 def adding(fold: Reduction, total: Variable, element: Scalar) -> Assign:

@@ -15,7 +15,7 @@ from torchfuse.kernel.section import Section
 from torchfuse.kernel.sweeps import frontier
 from torchfuse.schedule.cpu.chain.block import Block
 from torchfuse.schedule.cpu.chain.turns import has_folds
-from torchfuse.schedule.cpu.product.cutting import estimate
+from torchfuse.schedule.cpu.estimates import estimate
 
 #: Each block would run these instructions on single elements.
 _CHEAP_PROLOGUE = 4

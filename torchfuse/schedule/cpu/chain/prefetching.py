@@ -10,7 +10,7 @@ from torchfuse.ir.term import Rewriter, find
 from torchfuse.kernel.memory import Access
 from torchfuse.schedule.cpu.chain.block import Block
 from torchfuse.schedule.cpu.chain.runs import Run
-from torchfuse.schedule.cpu.product.cutting import estimate
+from torchfuse.schedule.cpu.estimates import estimate
 from torchfuse.schedule.cpu.vectors import CACHE_LINE
 from torchfuse.schedule.statements import Body, For, Prefetch
 

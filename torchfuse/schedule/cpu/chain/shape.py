@@ -8,7 +8,7 @@ from torchfuse.ir.index import Axis
 from torchfuse.ir.scalar import Apply, Load, Reduction
 from torchfuse.kernel.section import Section
 from torchfuse.schedule.cpu.chain.block import Shape
-from torchfuse.schedule.cpu.product.cutting import estimate
+from torchfuse.schedule.cpu.estimates import estimate
 from torchfuse.schedule.cpu.task import Machine
 
 #: For a tile of that many vectors, roughly its share of the arithmetic peak.

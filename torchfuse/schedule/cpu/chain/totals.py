@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from torchfuse.ir.index import Axis, ceil_div, product, round_up
 from torchfuse.ir.layout import contiguous_strides, offset_at, stride_hint, volume
-from torchfuse.ir.reducers import identity_of
+from torchfuse.ir.reducers import for_partials, identity_of
 from torchfuse.ir.scalar import Load, Reduction, Scalar, reduction
 from torchfuse.ir.term import Rewriter
 from torchfuse.kernel.chains import in_parts
@@ -14,7 +14,7 @@ from torchfuse.kernel.memory import Store
 from torchfuse.kernel.section import Section, unflattened
 from torchfuse.schedule.cpu.chain.block import Block, storing
 from torchfuse.schedule.cpu.chain.down import Sides
-from torchfuse.schedule.cpu.product.cutting import estimate
+from torchfuse.schedule.cpu.estimates import estimate
 from torchfuse.schedule.cpu.vectors import VectorLoop
 from torchfuse.schedule.statements import Body, For, Let, Statement, Write
 
@@ -65,7 +65,7 @@ class Totals:
             return iter(())
         finished: dict[Scalar, Scalar] = {}
         for fold, total in self.places.items():
-            over, op = total.axes - {*fold.kept}, fold.op.replace("dot", "sum")
+            over, op = total.axes - {*fold.kept}, for_partials(fold.op)
             finished[fold] = reduction(op, [total], over, fold.kept) if over else total
         rest = Section((self._part, *section.axes), tuple(map(Rewriter(finished), self._stores)))
         return in_parts(rest, self._block.machine.workspace)
@@ -103,4 +103,4 @@ class Totals:
 def _at_each_point(axes: Sequence[Axis], body: Body, lanes: int) -> Body:
     if len(axes) > 1:
         return [For(axes[0], _at_each_point(axes[1:], body, lanes))]
-    return VectorLoop(axes[0], axes[0].extent, lanes).loop(lambda *_: body) if axes else body
+    return VectorLoop(axes[0], axes[0].extent, lanes).each(body) if axes else body

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 
 from torchfuse.ir.dtypes import math_dtype
@@ -62,7 +63,7 @@ def has_folds(term: Scalar | Store) -> bool:
 
 
 def _in_memory_order(axes: Iterable[Axis], offset: Index) -> list[Axis]:
-    return sorted(axes, key=lambda each: -(stride_hint(offset, each) or 1 << 62))
+    return sorted(axes, key=lambda each: -(stride_hint(offset, each) or math.inf))
 
 
 def _is_plain(block: Block, memory: Load, along: Axis) -> bool:
@@ -93,5 +94,5 @@ def _each_row(block: Block, run: Run, first: Index, store: Store) -> Body:
     write = [Write((Rewriter({run.axis: run.first + _STEP})(store),))]
     if _STEP not in write[0].stores[0].axes:
         return [For(block.within, write, start=first)]
-    vectors = VectorLoop(_STEP, run.count, block.shape.lanes).loop(lambda *_: write)
+    vectors = VectorLoop(_STEP, run.count, block.shape.lanes).each(write)
     return [For(block.within, vectors, start=first)]

@@ -7,10 +7,10 @@ from torchfuse.ir.index import Axis
 from torchfuse.kernel.memory import Pairs
 from torchfuse.kernel.products import elements_of, following, main_load
 from torchfuse.kernel.section import Section
+from torchfuse.schedule.cpu.estimates import estimate, lanes_of
 from torchfuse.schedule.cpu.product import dots, pairs, shifted, tiles, tiny
 from torchfuse.schedule.cpu.product.blocks import stored_side
 from torchfuse.schedule.cpu.product.copies import lies_along
-from torchfuse.schedule.cpu.product.cutting import estimate, lanes_of
 from torchfuse.schedule.cpu.task import Machine, Pieces
 
 #: Rows that would fill no more vectors than this are not worth packing. The large operand then

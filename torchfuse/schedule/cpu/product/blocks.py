@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from torchfuse.ir.index import Axis, Index, clamp, fixed, product, round_up
 from torchfuse.ir.layout import flatten, volume
-from torchfuse.ir.reducers import REDUCERS, identity_of
+from torchfuse.ir.reducers import combined, identity_of
 from torchfuse.ir.scalar import Load, Reduction, Scalar
 from torchfuse.ir.term import Rewriter, Term
 from torchfuse.kernel.grouping import indices_of, walks_as_one
@@ -14,15 +14,8 @@ from torchfuse.kernel.memory import Access, Buffer, Role, Store, Transpose
 from torchfuse.kernel.products import main_load, operands_of, summands_of
 from torchfuse.kernel.section import Section, unflattened
 from torchfuse.schedule.common import Names, bytes_moved
-from torchfuse.schedule.cpu.product.cutting import (
-    Block,
-    Cut,
-    estimate,
-    in_blocks,
-    in_parts,
-    itemsize_of,
-    lanes_of,
-)
+from torchfuse.schedule.cpu.estimates import estimate, itemsize_of, lanes_of
+from torchfuse.schedule.cpu.product.cutting import Block, Cut, in_blocks, in_parts
 from torchfuse.schedule.cpu.rounding import with_cheap_rounding
 from torchfuse.schedule.cpu.task import Machine, Nest, Pieces, as_tasks
 from torchfuse.schedule.cpu.vectors import VectorLoop
@@ -93,7 +86,7 @@ class Blocks:
     def write_all(self, axes: Sequence[Axis], stores: Iterable[Store]) -> Body:
         """Makes the stores at every point of `axes`, in vectors along the last."""
         write = [Write(tuple(stores))]
-        return self.loops(axes[:-1], self.vectors(axes[-1]).loop(lambda *_: write))
+        return self.loops(axes[:-1], self.vectors(axes[-1]).each(write))
 
     def array(self, stem: str, like: Scalar, size: int) -> Buffer:
         """A new array on the stack, with room for a whole vector after its last element."""
@@ -151,7 +144,7 @@ class Blocks:
     def add_to(self, totals: Buffer, cell: Index, fold: Reduction, value: Scalar) -> Store:
         """Each block of the depth is summed from zero, which bounds the rounding error."""
         if self.accumulates:
-            [value] = REDUCERS[fold.op].combine((Load(totals, cell, fold.dtype),), (value,))
+            value = combined(fold, Load(totals, cell, fold.dtype), value)
         return Store(totals, cell, value)
 
     def pieces(

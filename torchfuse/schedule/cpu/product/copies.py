@@ -61,7 +61,7 @@ def _one_panel(
         def copy(move: Rewriter) -> Body:
             pairs = zip(places, operands, strict=True)
             write = [Write(tuple(Store(to.buffer, to.offset, move(x)) for to, x in pairs))]
-            return blocks.vectors(within).loop(lambda *_: write)
+            return blocks.vectors(within).each(write)
 
         if side.is_multiple_of(width):
             return depth, copy(placed)

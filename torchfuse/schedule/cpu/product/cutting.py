@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from torchfuse.ir.index import Axis, Index, clamp, exact_quotient, fixed, product
 from torchfuse.ir.layout import volume
+from torchfuse.ir.reducers import for_partials
 from torchfuse.ir.scalar import reduction
 from torchfuse.ir.term import Rewriter, axes_of
 from torchfuse.kernel.section import Section
+from torchfuse.schedule.cpu.estimates import class_bound, estimate
 from torchfuse.schedule.cpu.task import Machine
 
 #: With fewer blocks of results than this, a long depth is shared between threads too.
@@ -18,8 +20,6 @@ _ENOUGH_TASKS = 8
 #: The multiplications, and the depth, that make a part worth a task and sums of its own.
 _PART_POINTS, _PART_DEPTH = 1 << 16, 128
 _MOST_PARTS = 32
-#: For the classes of a symbolic size: the largest in each, and the size that it is tuned for.
-_CLASSES = {4: 4, 16: 16, 512: 96, None: 1536}
 
 
 @dataclass(frozen=True)
@@ -67,25 +67,6 @@ class Block:
         return position if self.is_multiple_of(length) else clamp(position, self.count - 1)
 
 
-def estimate(axes: Iterable[Axis], machine: Machine) -> int:
-    """How many points the axes span. A symbolic size counts as the typical one of its class."""
-    extents = (each.extent for each in axes)
-    return math.prod(n if isinstance(n, int) else _CLASSES[_bound(n, machine)] for n in extents)
-
-
-def _bound(size: Index, machine: Machine) -> int | None:
-    return next(most for most in _CLASSES if most is None or machine.sizes.at_most(size, most))
-
-
-def itemsize_of(section: Section) -> int:
-    """Of a lane."""
-    return max(4, *(fold.dtype.itemsize for fold in section.reductions))
-
-
-def lanes_of(section: Section, machine: Machine) -> int:
-    return machine.target.vector_bytes // itemsize_of(section)
-
-
 def in_blocks(
     section: Section, cut: Cut, name: str, machine: Machine, flatten: bool = False
 ) -> tuple[Section, Block]:
@@ -125,7 +106,7 @@ def _tiled(
     size, is_only = most // unit * unit, False
     if isinstance(whole.extent, int):  # Of even size, so that the last is not a sliver.
         size = -(-whole.extent // (-(-whole.extent // size) * unit)) * unit
-    elif (bound := _bound(whole.extent, machine)) and bound <= most:
+    elif (bound := class_bound(whole.extent, machine)) and bound <= most:
         size, is_only = bound, True
     section, across, within = section.tiled(whole, size)
     assert isinstance(within, Axis)
@@ -149,7 +130,7 @@ def in_parts(
     axes = (part, *section.form.parallel)
     partials = {fold: machine.workspace.place(fold, axes) for fold in section.reductions}
     finished = {
-        fold: reduction(fold.op.replace("dot", "sum"), [store.read_back()], [part], fold.kept)
+        fold: reduction(for_partials(fold.op), [store.read_back()], [part], fold.kept)
         for fold, store in partials.items()
     }
     total = Section(axes, tuple(map(Rewriter(finished), section.stores)))

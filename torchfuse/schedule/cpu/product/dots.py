@@ -7,9 +7,10 @@ from itertools import product
 from torchfuse.ir.index import Axis, ceil_div, fixed
 from torchfuse.ir.scalar import Load
 from torchfuse.kernel.section import Section
+from torchfuse.schedule.cpu.estimates import estimate, lanes_of
 from torchfuse.schedule.cpu.product import copies, prefetching
 from torchfuse.schedule.cpu.product.blocks import Blocks
-from torchfuse.schedule.cpu.product.cutting import Cut, estimate, lanes_of
+from torchfuse.schedule.cpu.product.cutting import Cut
 from torchfuse.schedule.cpu.product.registers import Registers, tile_shape
 from torchfuse.schedule.cpu.task import Machine, Pieces
 from torchfuse.schedule.statements import Body, For, LaneReduce, Variable, Write

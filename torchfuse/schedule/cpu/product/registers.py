@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from torchfuse.ir.chain import operand_loads
 from torchfuse.ir.index import Axis, Index
-from torchfuse.ir.reducers import REDUCERS, identity_of
+from torchfuse.ir.reducers import combined, identity_of
 from torchfuse.ir.scalar import Load, Reduction, apply, cost, total_cost
 from torchfuse.ir.term import Rewriter, walk
 from torchfuse.kernel.products import operands_of, summands_of
 from torchfuse.kernel.section import Section
+from torchfuse.schedule.cpu.estimates import estimate, lanes_of
 from torchfuse.schedule.cpu.product.blocks import Blocks
-from torchfuse.schedule.cpu.product.cutting import estimate, lanes_of
 from torchfuse.schedule.cpu.task import Machine
 from torchfuse.schedule.statements import Assign, Below, Body, Declare, Variable
 
@@ -57,7 +57,7 @@ class Registers:
 
         def added(fold: Reduction, point: int, total: Variable) -> Iterator[Assign]:
             for summand in map(self._moves[point], self._blocks.summands[fold]):
-                [value] = REDUCERS[fold.op].combine((total,), (summand,))
+                value = combined(fold, total, summand)
                 if count is not None:
                     value = apply("where", Below(self._blocks.lane, count), value, total)
                 yield Assign((total,), (value,))

@@ -20,9 +20,9 @@ from torchfuse.kernel.memory import Store
 from torchfuse.kernel.patches import Tie, patch_of, ties_in
 from torchfuse.kernel.products import elements_of, following, operands_of
 from torchfuse.kernel.section import Section
+from torchfuse.schedule.cpu.estimates import estimate, lanes_of
 from torchfuse.schedule.cpu.product import tiles
 from torchfuse.schedule.cpu.product.copies import lies_along
-from torchfuse.schedule.cpu.product.cutting import estimate, lanes_of
 from torchfuse.schedule.cpu.task import Machine, Pieces
 from torchfuse.schedule.cpu.vectors import CACHE_LINE
 
@@ -47,7 +47,8 @@ def schedule(section: Section, form: Product, machine: Machine) -> Pieces | None
             loops += group(Section(axes, (store,)), None)
             copies[operand] = Rewriter(patch.places)(store.read_back())
     section = replace(section, stores=tuple(map(Rewriter(copies), section.stores)))
-    return [loops, *tiles.schedule(following(section, filters), machine, places, filters, False)]
+    section = following(section, filters)
+    return [loops, *tiles.schedule(section, machine, places, filters, streams=False)]
 
 
 def _in_order(form: Product, ties: Sequence[Tie]) -> list[Axis]:

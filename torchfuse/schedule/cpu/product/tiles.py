@@ -12,9 +12,10 @@ from torchfuse.ir.term import Rewriter
 from torchfuse.kernel.memory import Buffer
 from torchfuse.kernel.products import elements_of, main_load, operands_of, summands_of
 from torchfuse.kernel.section import Section
+from torchfuse.schedule.cpu.estimates import estimate, lanes_of
 from torchfuse.schedule.cpu.product import copies, prefetching
 from torchfuse.schedule.cpu.product.blocks import Blocks
-from torchfuse.schedule.cpu.product.cutting import Cut, estimate, lanes_of
+from torchfuse.schedule.cpu.product.cutting import Cut
 from torchfuse.schedule.cpu.product.registers import Registers, share_operands, tile_shape
 from torchfuse.schedule.cpu.task import Machine, Pieces
 from torchfuse.schedule.cpu.vectors import CACHE_LINE
@@ -280,8 +281,8 @@ class _Tiles:
         return [Vector(lane, start, body, count)]
 
     def _along_depth(self, step: Sequence[Statement], ahead: Sequence[Load]) -> Body:
-        blocks, depth, copies = self.blocks, [*self.blocks.depth], 1
-        while len(depth) > 1 and (copies := copies * fixed(depth[-1].extent)) <= _UNROLLED_TAPS:
+        blocks, depth, taps = self.blocks, [*self.blocks.depth], 1
+        while len(depth) > 1 and (taps := taps * fixed(depth[-1].extent)) <= _UNROLLED_TAPS:
             if not isinstance(count := blocks.trips(depth[-1]), int):
                 break
             tap = depth.pop()

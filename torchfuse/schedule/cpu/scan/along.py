@@ -8,16 +8,16 @@ from dataclasses import replace
 import torch
 
 from torchfuse.ir.index import Axis, Index, stride_along
-from torchfuse.ir.reducers import REDUCERS, State, identity_of, state_of
+from torchfuse.ir.reducers import REDUCERS, State, combined, identity_of, state_of
 from torchfuse.ir.scalar import Apply, Load, Prefix, Reduction, Scalar, apply, cast
 from torchfuse.ir.term import Rewriter, Term
 from torchfuse.kernel.memory import Store
 from torchfuse.kernel.scans import prefixes_in
 from torchfuse.kernel.section import Section
-from torchfuse.kernel.sweeps import Sweep, is_single_sweep
+from torchfuse.kernel.sweeps import Sweep
 from torchfuse.schedule.common import Places
 from torchfuse.schedule.cpu import rows
-from torchfuse.schedule.cpu.task import CACHED_ROW, Machine, Nest, Task, lanes_for
+from torchfuse.schedule.cpu.task import Machine, Nest, Task, lanes_for
 from torchfuse.schedule.cpu.vectors import VectorBody, VectorLoop
 from torchfuse.schedule.statements import (
     Assign,
@@ -42,12 +42,10 @@ def nest(section: Section, machine: Machine) -> Nest:
     narrow = replace(section, stores=tuple(map(Rewriter({}, _narrowed), section.stores)))
     if lanes_for(narrow, machine.target) > lanes_for(section, machine.target):
         section = narrow
-    task, again = Task(section, machine, ()), not is_single_sweep(section)
-    pitch = task.vectors.pitch
-    cached = again and machine.sizes.at_most(pitch, CACHED_ROW)
-    capacity = (pitch if isinstance(pitch, int) else CACHED_ROW) if cached else 0
+    task = Task(section, machine, ())
+    capacity, rereads = rows.room_to_carry(task)
     body = [*task.each_sweep(_sweep, capacity), *task.write(task.last_stores)]
-    return task.nest(body, rereads=again and not cached)
+    return task.nest(body, rereads=rereads)
 
 
 def _narrowed(term: Term) -> Term:
@@ -78,7 +76,7 @@ def _sweep(task: Task, sweep: Sweep, stores: list[Store], ahead: Sequence[Load])
             if total.dtype != value.dtype:
                 whole = _spread(task, value, body)
                 value = apply("add", _half(whole, 0), _half(whole, 1))
-            body.append(Assign((total,), REDUCERS[fold.op].combine((total,), (value,))))
+            body.append(Assign((total,), (combined(fold, total, value),)))
         return [*body, *task.write(map(places.resolve, stores))]
 
     is_backward = prefixes[0].is_backward
@@ -111,14 +109,14 @@ def _spread(task: Task, value: Scalar, body: list[Statement]) -> Variable:
 
 
 def _variables(task: Task, stem: str, like: State) -> tuple[Variable, ...]:
-    return tuple(Variable(task.names.fresh(stem), each.dtype, (task.lanes,)) for each in like)
+    return tuple(Variable(task.names.fresh(stem), each.dtype, (task.lane,)) for each in like)
 
 
 def _element(task: Task, fold: Prefix | Reduction, places: Places, count: Index | None) -> State:
     values = zip(map(places.resolve, fold.values), identity_of(fold), strict=True)
     if count is None:
         return tuple(value for value, _ in values)
-    return tuple(apply("where", Below(task.lanes, count), *each) for each in values)
+    return tuple(apply("where", Below(task.lane, count), *each) for each in values)
 
 
 def _start(task: Task, prefix: Prefix) -> tuple[tuple[Variable, ...], Body]:

@@ -8,21 +8,20 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import partial
-from itertools import product
 
 from torchfuse.ir.index import Axis, Index, at_most, fixed, round_up, typical
 from torchfuse.ir.layout import volume
-from torchfuse.ir.reducers import REDUCERS, identity_of
+from torchfuse.ir.reducers import combined, identity_of
 from torchfuse.ir.scalar import Load, Reduction, total_cost
 from torchfuse.ir.term import Rewriter, find
 from torchfuse.ir.window import MAX_TAPS
 from torchfuse.kernel.memory import Store
 from torchfuse.kernel.patches import ties_in
 from torchfuse.kernel.section import Section
-from torchfuse.kernel.unrolling import with_rows_unrolled
+from torchfuse.kernel.unrolling import every_point, with_rows_unrolled
 from torchfuse.kernel.windows import oriented, spelled_out
+from torchfuse.schedule.cpu.estimates import lanes_of
 from torchfuse.schedule.cpu.lanes import leaves_lanes_idle
-from torchfuse.schedule.cpu.product.cutting import lanes_of
 from torchfuse.schedule.cpu.task import Machine, Pieces, Task, in_tiles
 from torchfuse.schedule.cpu.vectors import VectorLoop
 from torchfuse.schedule.cpu.window.arrays import FEW_TAPS, Array, arrays_for
@@ -122,23 +121,16 @@ def _folding(task: Task, fold: Reduction, total: Store) -> Body:
         vectors = VectorLoop(vectors.along, whole_vectors, vectors.lanes)
     fold_at = partial(_in_registers, task, fold, total)
     if len(task.beside) != 1:
-        every = fold_at(_points(task.beside))
-        return vectors.loop(lambda *_: every)
+        return vectors.each(fold_at(every_point(task.beside)))
     [side] = task.beside
     trips, first = task.section.trips(side), Axis("first", side.extent)
     count = _group(fixed(side.extent), total_cost([element]) + 1)
     done: Index = trips // count * count
     group = fold_at([{side: first + k} for k in range(count)])
-    body = [For(first, vectors.loop(lambda *_: group), stop=done, step=count)]
+    body = [For(first, vectors.each(group), stop=done, step=count)]
     if done != trips:
-        single = fold_at([{}])
-        body.append(For(side, vectors.loop(lambda *_: single), start=done, stop=trips))
+        body.append(For(side, vectors.each(fold_at([{}])), start=done, stop=trips))
     return body
-
-
-def _points(axes: Sequence[Axis]) -> list[dict[Axis, Index]]:
-    ranges = (range(fixed(each.extent)) for each in axes)
-    return [dict(zip(axes, point, strict=True)) for point in product(*ranges)]
 
 
 def _group(length: int, work: int) -> int:
@@ -157,10 +149,10 @@ def _in_registers(
     for tap in sorted(taps, key=shared.__contains__)[::-1]:
         if (room := room // fixed(tap.extent)) > 0:
             unrolled = [each for each in taps if each in (tap, *unrolled)]
-    sums = [Variable(task.names.fresh("window"), fold.dtype, (task.lanes,)) for _ in points]
+    sums = [Variable(task.names.fresh("window"), fold.dtype, (task.lane,)) for _ in points]
     steps = [
-        Assign((each,), REDUCERS[fold.op].combine((each,), (move(element),)))
-        for at in _points(unrolled)
+        Assign((each,), (combined(fold, each, move(element)),))
+        for at in every_point(unrolled)
         for each, point in zip(sums, points, strict=True)
         for move in [Rewriter(point | at)]
     ]

@@ -122,7 +122,7 @@ class Array:
         along, row = axes[-1], list[Statement]()
         for piece, count, write in _pieces(store, along, self._trips[along]):
             vectors = VectorLoop(piece, count, self._task.vectors.lanes)
-            row += vectors.loop(lambda *_, write=write: [Write((write,))])  # type: ignore[misc]
+            row += vectors.each([Write((write,))])
         return self._loops(axes[:-1], row)
 
 
