@@ -235,7 +235,7 @@ CORPUS = {
     ),
     "split columns": Entry(lambda x: x.sum(0), normal((3000, 136), dtype=BF16), ("work_f32",), 2),
     "split column norm": Entry(
-        batch_norm, lambda: [randn(5000, 32), randn(32), torch.ones(32)], ("f32 variance2",), 4
+        batch_norm, lambda: [randn(5000, 40), randn(40), torch.ones(40)], ("f32 variance2",), 4
     ),
     "mixed": Entry(layer_norm_backward, normal((70, 768), (70, 768), (768,)), ("column_sum",), 2),
     "mixed short rows": Entry(
