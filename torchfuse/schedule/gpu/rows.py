@@ -139,6 +139,7 @@ def _as_columns(section: Section, machine: Machine) -> Pieces:
     if not is_single_sweep(section):
         stages = unfuse(pair_reductions(section), machine.workspace)
         pieces = [group(each, None) for each in stages]
+        # Sections that run side by side share the size of their blocks.
         machine.is_alone &= all(len(each) == 1 for each in pieces)
         return pieces
     *slower, last, _ = section.form.reduced

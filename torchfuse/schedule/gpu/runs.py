@@ -18,7 +18,7 @@ _Reach = tuple[Index, Index, Access]
 
 
 @dataclass(frozen=True)
-class Stream:
+class Stretch:
     """Accesses that between them take `span` neighbouring elements of each row."""
 
     accesses: tuple[Access, ...]
@@ -36,7 +36,7 @@ class Stream:
         return isinstance(self.accesses[0], Store)
 
 
-def streams_of(section: Section, along: Axis, row: Sequence[Axis]) -> list[Stream]:
+def stretches_of(section: Section, along: Axis, row: Sequence[Axis]) -> list[Stretch]:
     """Empty unless all the stores and all the data are runs, with no gaps in what is stored."""
     groups: dict[tuple[Buffer, bool, Index, int], list[_Reach]] = defaultdict(list)
     for access in section.accesses:
@@ -49,19 +49,19 @@ def streams_of(section: Section, along: Axis, row: Sequence[Axis]) -> list[Strea
             ends = bounds(access.offset - base - along * stride)
             assert ends is not None
             groups[access.buffer, isinstance(access, Store), base, stride].append((*ends, access))
-    streams = [
-        stream
+    stretches = [
+        stretch
         for (_, _, base, stride), members in groups.items()
-        for stream in _clustered(members, base, stride)
-        if _is_worth_a_run(stream, row)
+        for stretch in _clustered(members, base, stride)
+        if _is_worth_a_run(stretch, row)
     ]
-    moved = {access for each in streams for access in each.accesses}
+    moved = {access for each in stretches for access in each.accesses}
     needed = (x for x in section.accesses if isinstance(x, Store) or section.form.covers(x.axes))
-    return streams if moved.issuperset(needed) else []
+    return stretches if moved.issuperset(needed) else []
 
 
-def _clustered(members: list[_Reach], base: Index, stride: int) -> Iterator[Stream]:
-    """The channels of a pixel are one stream, and the planes of a picture one each."""
+def _clustered(members: list[_Reach], base: Index, stride: int) -> Iterator[Stretch]:
+    """The channels of a pixel are one stretch, and the planes of a picture one each."""
     while members:
         origin = members[0][0]
         near = [
@@ -71,15 +71,15 @@ def _clustered(members: list[_Reach], base: Index, stride: int) -> Iterator[Stre
         ]
         ends = [fixed(end - origin) for each in near for end in each[:2]]
         first, span = base + origin + min(ends), max(ends) - min(ends) + 1
-        yield Stream(tuple(access for _, _, access in near), first, stride, span)
+        yield Stretch(tuple(access for _, _, access in near), first, stride, span)
         members = [each for each in members if each not in near]
 
 
-def _is_worth_a_run(stream: Stream, row: Sequence[Axis]) -> bool:
-    offsets = (axes_of(each.offset) for each in stream.accesses)
+def _is_worth_a_run(stretch: Stretch, row: Sequence[Axis]) -> bool:
+    offsets = (axes_of(each.offset) for each in stretch.accesses)
     used = sum(fixed(volume([each for each in row if each in axes])) for axes in offsets)
-    if stream.is_store:
-        return used == stream.span == stream.stride
-    if stream.stride == 0:
-        return 1 < stream.span <= used
-    return stream.span <= stream.stride < 2 * used
+    if stretch.is_store:
+        return used == stretch.span == stretch.stride
+    if stretch.stride == 0:
+        return 1 < stretch.span <= used
+    return stretch.span <= stretch.stride < 2 * used

@@ -18,7 +18,7 @@ from torchfuse.kernel.size_class import power_of_two_above
 from torchfuse.kernel.transposes import in_cells
 from torchfuse.kernel.unrolling import with_rows_unrolled
 from torchfuse.schedule.common import bytes_moved
-from torchfuse.schedule.gpu.runs import Stream, streams_of
+from torchfuse.schedule.gpu.runs import Stretch, stretches_of
 from torchfuse.schedule.gpu.teams import (
     BANK_BYTES,
     BANKS,
@@ -68,17 +68,17 @@ def staged(section: Section, machine: Machine) -> Teams | None:
 
 def of_loop(section: Section, row: Sequence[Axis], machine: Machine) -> Teams | None:
     along, length = section.axes[-1 - len(row)], fixed(volume(row))
-    if not (streams := streams_of(section, along, row)):
+    if not (stretches := stretches_of(section, along, row)):
         return None
-    count = _rows_that_fit(streams, BLOCK * _MOST_POINTS // length)
+    count = _rows_that_fit(stretches, BLOCK * _MOST_POINTS // length)
     if count * length < BLOCK:
         return None
-    apart = 1 if row else _rows_to_a_word(streams)
-    if not (found := _through_runs(section, along, streams, count, apart, machine)):
+    apart = 1 if row else _rows_to_a_word(stretches)
+    if not (found := _through_runs(section, along, stretches, count, apart, machine)):
         return None
     section, within = found
     shared: list[Index] = [within, *row]
-    if row and (group := _rows_to_a_warp(streams, length)) in range(2, count + 1):
+    if row and (group := _rows_to_a_warp(stretches, length)) in range(2, count + 1):
         section, groups, member = section.tiled(within, group)
         section, shared = section.along(as_axis(member, "member")), [groups, member, *row]
     teams = dealt(section, shared, machine.sizes, widest=1)
@@ -90,34 +90,34 @@ def _of_rows(section: Section, machine: Machine) -> Teams | None:
     If so many do not fit, it has one row.
     """
     *_, along, row = section.axes
-    if not (streams := streams_of(section, along, [row])):
+    if not (stretches := stretches_of(section, along, [row])):
         return None
-    count, apart = _rows_that_fit(streams, BLOCK), _rows_to_a_word(streams)
+    count, apart = _rows_that_fit(stretches, BLOCK), _rows_to_a_word(stretches)
     side_by_side = count
     if count < BANKS * apart:
         count, apart, side_by_side = min(count, BLOCK // BANKS), 1, 1
-    if not (found := _through_runs(section, along, streams, count, apart, machine)):
+    if not (found := _through_runs(section, along, stretches, count, apart, machine)):
         return None
     teams = replace(dealt(found[0], [row], machine.sizes, widest=1), side_by_side=side_by_side)
     return fitted(teams, section, [BLOCK // count], machine)
 
 
-def _rows_that_fit(streams: Sequence[Stream], most: int) -> int:
+def _rows_that_fit(stretches: Sequence[Stretch], most: int) -> int:
     """A power of two."""
-    each_row = sum(each.stride * each.itemsize for each in streams)
+    each_row = sum(each.stride * each.itemsize for each in stretches)
     return power_of_two_above(max(min(most, _TILE_BYTES // each_row), 1) + 1) // 2
 
 
-def _rows_to_a_word(streams: Sequence[Stream]) -> int:
-    widest = max(streams, key=lambda each: each.stride * each.itemsize)
+def _rows_to_a_word(stretches: Sequence[Stretch]) -> int:
+    widest = max(stretches, key=lambda each: each.stride * each.itemsize)
     return max(1, BANK_BYTES // widest.itemsize)
 
 
-def _rows_to_a_warp(streams: Sequence[Stream], length: int) -> int:
+def _rows_to_a_warp(stretches: Sequence[Stretch], length: int) -> int:
     """Where a loop takes only a part of each row at once, such as one half, the parts of
     neighbouring rows meet in the banks. A warp then has as many rows as start in different ones.
     """
-    widest = max(streams, key=lambda each: len(each.accesses) * each.stride)
+    widest = max(stretches, key=lambda each: len(each.accesses) * each.stride)
     words, rest = divmod(widest.stride * widest.itemsize, BANK_BYTES)
     return 1 if widest.stride == length or rest else BANKS // math.gcd(words, BANKS)
 
@@ -125,7 +125,7 @@ def _rows_to_a_warp(streams: Sequence[Stream], length: int) -> int:
 def _through_runs(
     section: Section,
     along: Axis,
-    streams: Sequence[Stream],
+    stretches: Sequence[Stretch],
     count: int,
     apart: int,
     machine: Machine,
@@ -136,12 +136,12 @@ def _through_runs(
     ones. Rows of odd length are then an odd number of banks apart, and never conflict.
     Threads past the last row repeat it, into cells that are not copied out.
     """
-    units = [PACK_BYTES // each.itemsize for each in streams]
+    units = [PACK_BYTES // each.itemsize for each in stretches]
     capacities = [
         fixed(round_up((count - 1) * each.stride + each.span + unit - 1, unit))
-        for each, unit in zip(streams, units, strict=True)
+        for each, unit in zip(stretches, units, strict=True)
     ]
-    taken = sum(n * each.itemsize for n, each in zip(capacities, streams, strict=True))
+    taken = sum(n * each.itemsize for n, each in zip(capacities, stretches, strict=True))
     if count == 1 or machine.sizes.at_most(along.extent, 2 * count) or not machine.reserve(taken):
         return None
     tile, within = Axis(f"{along}o", ceil_div(along.extent, count)), Axis(f"{along}i", count)
@@ -151,14 +151,17 @@ def _through_runs(
     last = clamp(along.extent - 1 - tile * count, count - 1)
     existing = own - clamp(own - last, count - 1)
     cells, runs = {}, []
-    for k, (stream, unit, capacity) in enumerate(zip(streams, units, capacities, strict=True)):
-        buffer, start = stream.accesses[0].buffer, stream.first + tile * count * stream.stride
+    for k, (stretch, unit, capacity) in enumerate(zip(stretches, units, capacities, strict=True)):
+        buffer, start = stretch.accesses[0].buffer, stretch.first + tile * count * stretch.stride
         array = Buffer(f"run{k}", Role.TILE, buffer.dtype, capacity)
-        aligned = machine.sizes.aligned and (stream.is_store or buffer in machine.ends)
-        length, room = last * stream.stride + stream.span, machine.ends.get(buffer, 0) - start
-        runs.append(Run(buffer, array, stream.is_store, aligned, start, length, room))
-        row = (own if stream.is_store else existing) - along
-        for access in stream.accesses:
-            cells[access] = array, start % unit + access.offset - stream.first + row * stream.stride
+        aligned = machine.sizes.aligned and (stretch.is_store or buffer in machine.ends)
+        length, room = last * stretch.stride + stretch.span, machine.ends.get(buffer, 0) - start
+        runs.append(Run(buffer, array, stretch.is_store, aligned, start, length, room))
+        row = (own if stretch.is_store else existing) - along
+        for access in stretch.accesses:
+            cells[access] = (
+                array,
+                start % unit + access.offset - stretch.first + row * stretch.stride,
+            )
     section = in_cells(section, cells).substituted(along, tile * count + existing, tile, within)
     return replace(section, runs=tuple(runs)), within
