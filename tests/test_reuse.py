@@ -71,6 +71,13 @@ def test_the_default_dtype_is_part_of_the_key(traces, monkeypatch):
         torch.set_default_dtype(torch.float32)
 
 
+def test_the_number_of_threads_is_not_part_of_the_key(traces, monkeypatch, each_thread_count):
+    monkeypatch.setattr(reuse, "_LEAST_NODES", 0)
+    for _ in each_thread_count:
+        check(lambda x: x * 3, randn(9))
+    assert len(traces) == 1
+
+
 def test_a_program_from_the_cache_knows_which_inputs_may_overlap(traces, monkeypatch):
     monkeypatch.setattr(reuse, "_LEAST_NODES", 0)
     function = lambda a, b: a.add_(1) * b

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from torchfuse.forward import Forward
 from torchfuse.frontend.passes.streams import uses_streams
 from torchfuse.frontend.rules.library import may_round_convolutions, may_round_float32
 from torchfuse.host.program import Program
@@ -32,7 +33,6 @@ from torchfuse.torch_private import (
     OutputCode,
     autograd_cache,
     boxed,
-    keep_saved_tensors_intact,
     relies_on_a_float,
 )
 
@@ -42,8 +42,8 @@ log = logging.getLogger(__name__)
 _LEAST_NODES = 400
 #: Tracing takes about this many times longer with a backward graph.
 _TRAINING_COST = 3
-#: For an entry that torch loads: the list to add its `Writes` to, and the kernels' cache.
-_loading: ContextVar[tuple[list[Writes], KernelCache]] = ContextVar("loading")
+#: For an entry that torch loads: what to tell of its `Writes`, and the kernels' cache.
+_loading: ContextVar[tuple[Forward, KernelCache]] = ContextVar("loading")
 
 
 def is_worthwhile(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> bool:
@@ -68,28 +68,28 @@ def _key_covers(module: fx.GraphModule) -> bool:
 
 @contextmanager
 def caching(
-    options: Options, replays: bool, inputs: Sequence[Any], writes: list[Writes]
+    options: Options, replays: bool, inputs: Sequence[Any], forward: Forward
 ) -> Iterator[Any]:
-    """Gives the graph compiler to use inside it. Fills `writes`, on a hit as on a miss."""
-
-    def compile_one(module: fx.GraphModule, _: Any) -> _Entry:
-        if not writes:  # The forward graph comes first.
-            keep_saved_tensors_intact()
-            writes.append(Writes.of(module))
-        return _Entry(program_of(module, options, replays), writes[0])
-
+    """Gives the graph compiler to use inside it. Sets `forward.writes`, on a hit as on a miss."""
+    compile_one = forward.compiler(
+        lambda graph: _Entry(program_of(graph, options, replays), forward.writes)
+    )
     # The key names no folder and, given a portable target, no machine, so entries can travel.
     cpu = parse_target(options.target if options.target and "cpu" in options.target else "cpu")
-    rounding = may_round_float32(), may_round_convolutions()
-    settings = replace(options, cache_dir=None), replays, cpu, rounding, torch.get_default_dtype()
+    settings = replace(options, cache_dir=None), replays, cpu, global_settings()
     shared = sharing(inputs)
     tag = cache_key(_version(), repr(settings), repr((shared, bases(inputs, shared))))
-    token = _loading.set((writes, KernelCache(options.cache_path)))
+    token = _loading.set((forward, KernelCache(options.cache_path)))
     try:
         with autograd_cache(tag, compile_one) as compiler:
             yield compiler
     finally:
         _loading.reset(token)
+
+
+def global_settings() -> tuple[Any, ...]:
+    """Those of torch that a trace or its kernels depend on, besides autocast."""
+    return may_round_float32(), may_round_convolutions(), torch.get_default_dtype()
 
 
 @cache
@@ -101,7 +101,7 @@ def _version() -> str:
 class _Entry(OutputCode):
     """A loaded program, with the methods that the cache calls."""
 
-    def __init__(self, program: Program, writes: Writes) -> None:
+    def __init__(self, program: Program, writes: Writes | None) -> None:
         self._program = program
         self._writes = writes
         # Torch stores an entry's guards on sizes but not those on floats, so a program that holds
@@ -133,12 +133,12 @@ class _Entry(OutputCode):
         """A damaged or empty entry fails its checksum here, and torch then traces afresh."""
         _, program = pickle.loads(zlib.decompress(self._stored))
         if loading := _loading.get(None):
-            writes, cache = loading
+            forward, cache = loading
             tools = {d: replace(each, cache=cache) for d, each in program.toolchains.items()}
             program = replace(program, toolchains=tools)
         self._program, self._run = program, program.load()
         if loading:
-            writes.append(self._writes)
+            forward.writes = self._writes
 
 
 class _Pickler(pickle.Pickler):

@@ -14,12 +14,13 @@ from torch import fx
 
 from torchfuse import torch_private
 from torchfuse.errors import TorchfuseError
+from torchfuse.forward import Forward
 from torchfuse.frontend.passes.streams import uses_streams
 from torchfuse.host import stored
 from torchfuse.host.program import Program
 from torchfuse.kernel.build import Kernel
 from torchfuse.options import Options
-from torchfuse.overlap import Overlap, Writes
+from torchfuse.overlap import Overlap
 from torchfuse.pipeline import program_of
 from torchfuse.runtime.capture import Run
 from torchfuse.runtime.launcher import Launcher, compile_all
@@ -42,21 +43,18 @@ def compile_ahead(
         cause = "has verify=True" if options.verify else "uses streams"
         raise TorchfuseError(f"a function that {cause} cannot be saved")
     compiled_passes: list[tuple[Program, dict[Kernel, Launcher]]] = []
-    writes: list[Writes] = []
+    forward = Forward()
 
-    def compile_one(graph: fx.GraphModule, _: Any) -> Pass:
-        if not writes:  # The forward graph comes first.
-            torch_private.keep_saved_tensors_intact()
-            writes.append(Writes.of(graph))
+    def compile_one(graph: fx.GraphModule) -> Pass:
         program = program_of(graph, options, replays)
         launchers = compile_all(program.codes, program.toolchains)
         compiled_passes.append((program, launchers))
         run = program.bind({kernel: each.launch for kernel, each in launchers.items()})
         return Pass(len(compiled_passes) - 1, run)
 
-    with torch_private.autograd_entry(compile_one) as compiler:
+    with torch_private.autograd_entry(forward.compiler(compile_one)) as compiler:
         compiled = trace(compiler)(module, inputs)
-    overlap = Overlap.of(inputs, writes[0])
+    overlap = Overlap.of(inputs, forward.writes) if forward.writes else None
 
     def dump() -> bytes:
         content = {

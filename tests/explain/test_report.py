@@ -4,7 +4,7 @@ from html.parser import HTMLParser
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import check, randn
+from harness import check, kernels_in, randn
 
 import torchfuse
 
@@ -103,6 +103,26 @@ def test_it_may_be_asked_more_often_than_dynamo_recompiles():
     for size in range(2, 13):
         [kernel] = torchfuse.explain(lambda x: x + 1)(randn(size)).kernels
         assert kernel.bytes_moved == 8 * size
+
+
+def test_it_reports_a_function_that_is_compiled_and_leaves_it_so():
+    def function(x):
+        return x + 1
+
+    class Doubling(torch.nn.Module):
+        def forward(self, x):
+            return x * 2
+
+    module, x = Doubling(), randn(8)
+    module.compile(backend="torchfuse")
+    for each in (module, torch.compile(function, backend="torchfuse")):
+        assert len(torchfuse.explain(each)(x).kernels) == 1
+        assert kernels_in(lambda each=each: each(x)) == 1
+
+
+def test_zeros_without_memory_reach_no_kernel():
+    zeros = torch._efficientzerotensor(8)
+    assert not torchfuse.explain(lambda x, y: x + y, measure=True)(zeros, randn(8)).kernels
 
 
 def test_a_cpu_source_compiles_alone():

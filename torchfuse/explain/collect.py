@@ -11,20 +11,19 @@ from typing import Any
 import torch
 from torch import fx
 
-from torchfuse.backend import through_autograd
+from torchfuse.backend import needs_aten, tracer
 from torchfuse.errors import TorchfuseError
 from torchfuse.explain.describe import describe
 from torchfuse.explain.findings import GraphBreak
 from torchfuse.explain.measure import Stopwatch, rehearse, timed_program
 from torchfuse.explain.report import Report
+from torchfuse.forward import Forward
 from torchfuse.options import Options
-from torchfuse.overlap import Writes, guarded
-from torchfuse.partition import partition
+from torchfuse.overlap import guarded
 from torchfuse.pipeline import Translation, translate
 from torchfuse.torch_private import (
     compiling_backward_at_once,
     has_effects,
-    keep_saved_tensors_intact,
     make_boxed_func,
     watching_graph_breaks,
 )
@@ -47,6 +46,8 @@ def explain(
         graphs: list[_Graph] = []
 
         def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+            if needs_aten(inputs):
+                return module
             graph = _Graph(resolved, measure)
             run = graph.compile(module, inputs)
             graphs.append(graph)
@@ -55,7 +56,10 @@ def explain(
         # Dynamo would count each report towards its limit of recompiles, and then run eagerly.
         torch.compiler.reset()
         try:
-            with watching_graph_breaks(partial(_note_break, report.graph_breaks)):
+            with (
+                torch.compiler.set_stance(force_backend=backend),  # For parts that are compiled.
+                watching_graph_breaks(partial(_note_break, report.graph_breaks)),
+            ):
                 torch.compile(function, backend=backend)(*args, **kwargs)
         finally:
             torch.compiler.reset()
@@ -84,17 +88,15 @@ class _Graph:
     measure: bool
     translations: dict[str, Translation] = field(default_factory=dict)
     _watches: dict[str, dict[int, Stopwatch]] = field(default_factory=dict)
-    _writes: Writes | None = None
     _has_effects: bool = False
     _backward_writes: bool = False
     _runs: int = 0
 
     def compile(self, module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-        split = partial(partition, options=self.options)
-        backend = through_autograd(self._forward, split, self._backward, self.options.fuse_random)
+        forward = Forward()
         with compiling_backward_at_once():
-            compiled = backend(module, examples)
-        if not (self.measure and (writes := self._writes)):
+            compiled = tracer(self.options)(forward.compiler(self._compile_pass))(module, examples)
+        if not (self.measure and (writes := forward.writes)):
             return compiled
         compiled = guarded(compiled, module, examples, writes)
 
@@ -117,17 +119,13 @@ class _Graph:
         medians = {k: watch.median() for k, watch in self._watches.get(title, {}).items()}
         return {k: each * self._runs for k, each in medians.items() if each is not None}
 
-    def _forward(self, module: fx.GraphModule, _: Any) -> Callable[..., Any]:
-        keep_saved_tensors_intact()
-        self._writes, self._has_effects = Writes.of(module), has_effects()
-        return self._compile_pass("forward", module)
-
-    def _backward(self, module: fx.GraphModule, _: Any) -> Callable[..., Any]:
-        copy = torch.ops.aten.copy_.default
-        self._backward_writes = bool(module.graph.find_nodes(op="call_function", target=copy))
-        return self._compile_pass("backward", module)
-
-    def _compile_pass(self, title: str, module: fx.GraphModule) -> Callable[..., Any]:
+    def _compile_pass(self, module: fx.GraphModule) -> Callable[..., Any]:
+        title = "backward" if self.translations else "forward"
+        if title == "forward":
+            self._has_effects = has_effects()
+        else:
+            copy = torch.ops.aten.copy_.default
+            self._backward_writes = bool(module.graph.find_nodes(op="call_function", target=copy))
         translation = self.translations[title] = translate(module, self.options)
         if not self.measure:
             return make_boxed_func(module.forward)

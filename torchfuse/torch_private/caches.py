@@ -15,6 +15,7 @@ from torch._dynamo.aot_compile_types import (
     BundledAOTAutogradSerializableCallable,
 )
 from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
+from torch._inductor import config as inductor_config
 from torch._inductor.output_code import OutputCode
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch.compiler._cache import CacheArtifactManager
@@ -29,6 +30,8 @@ def autograd_cache(tag: str, compile_one: Callable[..., Any]) -> Iterator[Any]:
     with (
         torch._functorch.config.patch(settings),
         config.patch(cache_key_tag=config.cache_key_tag + tag),
+        # Or the key holds the number of threads, which our kernels are told on each call.
+        inductor_config.patch({"cpp.dynamic_threads": True}),
         # For the key, torch would import all of Inductor's code generators, which we never run.
         mock.patch("torch._inductor.codecache.init_backend_registration"),
     ):
