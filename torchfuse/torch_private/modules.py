@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from typing import Any
 
 import torch
 
@@ -12,6 +13,15 @@ def share_state(module: torch.nn.Module, owner: torch.nn.Module) -> None:
     for table in ("_parameters", "_buffers", "_non_persistent_buffers_set"):
         vars(module)[table] = getattr(owner, table)
     module._modules.update(owner._modules)
+
+
+def tensor_tables(module: torch.nn.Module) -> tuple[Any, ...]:
+    return module._parameters, module._buffers
+
+
+def call_with_hooks(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """`module(...)`, which FX's tracer allows only for a submodule of what it traces."""
+    return module._call_impl(*args, **kwargs)
 
 
 def without_export_guards(module: torch.nn.Module) -> torch.nn.Module:

@@ -10,7 +10,6 @@ from typing import Any
 
 from torch import fx, nn
 
-from torchfuse.transform.capture import Outcome, finish, state_of
 from torchfuse.transform.contents import (
     LITERALS,
     Constant,
@@ -21,6 +20,11 @@ from torchfuse.transform.contents import (
     part_of,
 )
 from torchfuse.transform.graph import GraphWriter
+from torchfuse.transform.outcome import Outcome, finish
+from torchfuse.transform.state import state_of
+
+#: The result has these attributes, which hide a child or a buffer of the same name.
+OWN_NAMES = {*dir(fx.GraphModule), "meta"}
 
 
 class Boundary:
@@ -50,7 +54,9 @@ class Boundary:
         return self._graph.call_function(finish, (held, given, computed))
 
     def _state(self, module: nn.Module, name: str) -> fx.Node:
-        if re.fullmatch(r"[\w./:-]+", name) and not any(map(keyword.iskeyword, name.split("."))):
+        parts = name.split(".")
+        is_hidden = parts[0] in OWN_NAMES or any(map(keyword.iskeyword, parts))
+        if re.fullmatch(r"[\w./:-]+", name) and not is_hidden:
             return self._graph.get_attr(name)
         getter = self._writer.attribute("state", partial(operator.attrgetter(name), module))
         return self._graph.call_method("__call__", (self._graph.get_attr(getter),))

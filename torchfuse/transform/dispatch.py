@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +12,9 @@ from torch import Tensor
 
 from torchfuse.backend import compile_graph
 from torchfuse.errors import TorchfuseError
+from torchfuse.reuse import global_settings
 from torchfuse.torch_private import has_storage, in_forward_mode_ad, is_intercepted, pytree
+from torchfuse.transform.capture import Capture
 from torchfuse.transform.contents import Contents, Entry, Holder, Layout, build, layout_of
 from torchfuse.transform.recipe import Recipe
 
@@ -21,21 +22,30 @@ log = logging.getLogger(__name__)
 
 
 class Dispatch:
-    def __init__(self, recipe: Recipe, examples: Contents, settings: dict[int, Any]) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        examples: Contents,
+        traced: Capture,
+        constants: list[Tensor],
+        writes: bool,
+    ) -> None:
+        """The original closes over `constants`. If the graph `writes`, no tensors may overlap."""
         # A copy of the examples, which keeps no tensor alive and which later calls do not change.
         layouts = {n: examples.entries[n] for n in examples.numbers_of(Layout)}
-        self._examples = build(examples.entries, 0, layouts | settings)
+        self._examples = build(examples.entries, 0, layouts | traced.settings)
         args, kwargs = recipe.split(self._examples)
         self.recipe = replace(recipe, examples=args, example_kwargs=kwargs)
-        #: Whether the graph writes to its inputs, which must then not overlap.
-        self.writes = False
-        #: Tensors that the original closes over.
-        self.constants: list[Tensor] = []
+        self._constants, self._writes = constants, writes
+        self._attributes, self._moving = traced.attributes, traced.moving
         self._entries, self._state = examples.entries, self._state_now()[0]
         #: The traced code may have told these from others that hold the same.
-        self._unique = {n: x for n, x in settings.items() if x.__class__.__eq__ is object.__eq__}
-        backend = partial(compile_graph, options=asdict(recipe.options))
-        self._general = torch.compile(recipe.original, backend=backend)
+        self._unique = {
+            n: x for n, x in traced.settings.items() if x.__class__.__eq__ is object.__eq__
+        }
+        # Dynamo shares a graph between modules of one class only if their backends are equal.
+        options = asdict(recipe.options)
+        self._general = torch.compile(recipe.original, backend=compile_graph, options=options)
 
     def __call__(
         self, fused: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
@@ -60,9 +70,11 @@ class Dispatch:
             if not all(map(has_storage, tensors)):
                 return self._through_aten(args, kwargs, "a tensor is batched or sparse")
             return self._compiled(args, kwargs, f"{difference} is not as it was traced")
-        if torch.is_grad_enabled() and any(t.requires_grad for t in tensors + self.constants):
+        if self._moving:
+            return self._compiled(args, kwargs, f"it changes {self._moving} for the next one")
+        if torch.is_grad_enabled() and any(t.requires_grad for t in tensors):
             return self._compiled(args, kwargs, "it needs gradients")
-        if self.writes and _overlap(tensors):
+        if self._writes and _overlap(tensors):
             return self._compiled(args, kwargs, "its tensors share memory")
         if not any(state[-1]):
             return fused(*named.values())
@@ -80,12 +92,11 @@ class Dispatch:
     def _state_now(self) -> tuple[Any, list[Tensor]]:
         """What a trace depends on besides the arguments, and the module's tensors."""
         original = self.recipe.original
-        tensors: list[Tensor] = [*original.parameters(), *original.buffers()]
-        modes = [each.training for each in original.modules()]
+        tensors: list[Tensor] = [*original.parameters(), *original.buffers(), *self._constants]
         casts = [
             torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda")
         ]
-        return ([*map(layout_of, tensors)], modes, casts), tensors
+        return ([*map(layout_of, tensors)], global_settings(), casts), tensors
 
     def _difference(self, contents: Contents, state: Any) -> str | None:
         if contents.entries != self._entries:
@@ -96,7 +107,9 @@ class Dispatch:
         for n, thing in self._unique.items():
             if contents.things[n] is not thing:
                 return contents.name(n)
-        return "the module's state, its mode or autocast" if state != self._state else None
+        if name := self._attributes.changed():
+            return f"the attribute {name}"
+        return "the module's state, autocast or a torch setting" if state != self._state else None
 
     def _require_traced_sizes(self, named: dict[str, Any]) -> None:
         if not self.recipe.fixed_sizes:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from functools import partial, wraps
 from typing import Any
@@ -15,13 +16,19 @@ from torch import Tensor, fx, nn
 from torchfuse.options import Options
 from torchfuse.pipeline import toolchains, translate
 from torchfuse.runtime.launcher import launchers
-from torchfuse.torch_private import is_fx_tracing, share_state, without_export_guards
-from torchfuse.transform.boundary import Boundary
-from torchfuse.transform.capture import capture, state_of
+from torchfuse.torch_private import (
+    call_with_hooks,
+    is_fx_tracing,
+    share_state,
+    without_export_guards,
+)
+from torchfuse.transform.boundary import OWN_NAMES, Boundary
+from torchfuse.transform.capture import capture
 from torchfuse.transform.contents import Contents
 from torchfuse.transform.dispatch import Dispatch
 from torchfuse.transform.graph import GraphWriter
 from torchfuse.transform.recipe import Recipe
+from torchfuse.transform.state import copy_of
 
 
 def fuse(
@@ -41,12 +48,7 @@ def fuse(
         raise TypeError(f"example_kwargs must be a mapping, not {type(example_kwargs).__name__}")
     if isinstance(module, torch.export.ExportedProgram):
         module = module.module()
-    if isinstance(module, nn.Module):
-        # Copy the submodules but share the tensors, so that `train` or `to` on the result does
-        # not change the caller's module.
-        module = copy.deepcopy(module, {id(each): each for each in state_of(module).values()})
-    else:
-        module = _Function(module)
+    module = copy_of(module) if isinstance(module, nn.Module) else _Function(module)
     given = example_inputs if isinstance(example_inputs, (tuple, list)) else [example_inputs]
     named = dict(example_kwargs or {})
     return FusedModule(Recipe(module, tuple(given), named, resolved, _has_fixed_sizes(module)))
@@ -58,8 +60,10 @@ class _Function(nn.Module):
         if not callable(function):
             raise TypeError(f"fuse takes a module or a function, not {type(function).__name__}")
         self.function = function
-        if not inspect.isbuiltin(function):  # A builtin has no signature to take over.
-            self.forward = function  # type: ignore[method-assign]
+        # A builtin has no frame to compile, and a partial of one no signature to take over.
+        with suppress(ValueError):
+            if not inspect.isbuiltin(function) and inspect.signature(function):
+                self.forward = function  # type: ignore[method-assign]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
@@ -70,7 +74,6 @@ class FusedModule(fx.GraphModule):
         original, options = recipe.original, recipe.options
         examples = Contents(recipe.named(recipe.examples, recipe.example_kwargs))
         traced = capture(recipe, examples)
-        dispatch = Dispatch(recipe, examples, traced.settings)
         translation = translate(traced.graph, options, donate=False)
         graph = fx.Graph()
         launch = launchers(translation.codes, toolchains(translation, options))
@@ -78,14 +81,22 @@ class FusedModule(fx.GraphModule):
         boundary = Boundary(writer, examples)
         graph.output(boundary.result(traced.outcome, writer.write(boundary.inputs(original))))
         super().__init__(nn.Module(), fx.Graph(), "FusedModule")
+        self.training, self.graph = original.training, graph
         share_state(self, original)
         for name, attribute in writer.attributes.items():
             setattr(self, name, attribute)
-        self.training = original.training
-        dispatch.writes = bool(translation.reused)
-        dispatch.constants = [x for x in writer.attributes.values() if isinstance(x, Tensor)]
-        self._dispatch = dispatch
-        self.graph = graph
+        constants = [x for x in writer.attributes.values() if isinstance(x, Tensor)]
+        self._dispatch = Dispatch(recipe, examples, traced, constants, bool(translation.reused))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """The original gets its mode, its settings and its children from here."""
+        if name in OWN_NAMES:
+            return object.__setattr__(self, name, value)  # Even if a child has the same name.
+        if "_dispatch" in vars(self) and not name.startswith("_"):
+            original = self._dispatch.recipe.original
+            if name in vars(original) or name in dict(original.named_children()):
+                setattr(original, name, value)
+        return super().__setattr__(name, value)
 
     def recompile(self) -> Any:
         code = super().recompile()
@@ -93,29 +104,27 @@ class FusedModule(fx.GraphModule):
 
         @wraps(straight)
         def forward(self: FusedModule, *args: Any, **kwargs: Any) -> Any:
-            original = self._dispatch.recipe.original
-            original.training = self.training
             if torch.compiler.is_dynamo_compiling() or is_fx_tracing():
-                return original.forward(*args, **kwargs)  # A tracer cannot see into a kernel.
+                # A tracer cannot see into a kernel. Nor can it pass torch.export's own hooks.
+                original = self._dispatch.recipe.original
+                if isinstance(original, fx.GraphModule):
+                    return original.forward(*args, **kwargs)
+                return call_with_hooks(original, *args, **kwargs)
             return self._dispatch(partial(straight, self), args, kwargs)
 
         type(self).forward = forward  # type: ignore[method-assign]
         return code
 
-    def _recipe(self) -> Recipe:
-        self._dispatch.recipe.original.training = self.training
-        return self._dispatch.recipe
-
     # Kernels belong to one process, so a copy is fused afresh, through the cache.
 
     def __copy__(self) -> FusedModule:
-        return FusedModule(self._recipe())
+        return FusedModule(self._dispatch.recipe)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> FusedModule:
-        return FusedModule(copy.deepcopy(self._recipe(), memo))
+        return FusedModule(copy.deepcopy(self._dispatch.recipe, memo))
 
     def __reduce__(self) -> Any:
-        recipe = self._recipe()
+        recipe = self._dispatch.recipe
         unguarded = without_export_guards(recipe.original)
         fixed_sizes = recipe.fixed_sizes or unguarded is not recipe.original
         settings = asdict(recipe.options), fixed_sizes
