@@ -131,6 +131,12 @@ def test_a_cpu_source_compiles_alone():
     subprocess.run(command, input=kernel.source, text=True, check=True)
 
 
+def test_a_box_names_the_op_that_stands_for_its_kernel(tmp_path):
+    report = torchfuse.explain(lambda x: x.sin().cos().exp().tanh().relu().sum(1))(randn(9, 40))
+    report.save(tmp_path / "plan.html")
+    assert ">sum, sin, cos, exp, tan…<" in (tmp_path / "plan.html").read_text("utf-8")
+
+
 def test_the_page_is_offline_and_draws_every_unit(tmp_path):
     report = torchfuse.explain(block, fuse_products=False)(randn(50, 32, grad=True), randn(32, 32))
     report.save(tmp_path / "plan é.html")

@@ -11,7 +11,7 @@ import pygments
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import CudaLexer
 
-from torchfuse.explain.findings import Findings, GraphOutline
+from torchfuse.explain.findings import Fallback, Findings, GraphOutline, KernelReport
 from torchfuse.explain.ranking import costs, profiler_name, remarks
 from torchfuse.explain.wording import op_list, short, short_line, size_text, summary, time_text
 
@@ -42,7 +42,7 @@ def render(report: Findings) -> str:
         profiler_name=profiler_name,
         number=lambda unit: numbers[id(unit)],
         op_list=op_list,
-        shorten=lambda text: text if len(text) <= 24 else text[:23] + "…",
+        label=_label,
         highlight=lambda text: pygments.highlight(text, CudaLexer(), formatter),
     )
     return environment.get_template("page.html").render(
@@ -55,6 +55,15 @@ def render(report: Findings) -> str:
         code_style=formatter.get_style_defs("pre"),
         box=(_WIDTH, _HEIGHT),
     )
+
+
+def _label(unit: KernelReport | Fallback) -> str:
+    """A box has room for few ops, so the one that stands for the kernel comes first."""
+    if isinstance(unit, Fallback):
+        text = short(unit.op)
+    else:
+        text = op_list(sorted(unit.ops, key=lambda op: op != unit.dominant_op))
+    return text if len(text) <= 24 else text[:23] + "…"
 
 
 def _drawing(outline: GraphOutline) -> dict[str, Any]:
