@@ -274,7 +274,7 @@ CORPUS = {
         lambda x, y: (x @ y.T).relu(), normal((40, 8), (130, 8), dtype=BF16), ("shared_tile",)
     ),
     "nearest centre": Entry(
-        nearest, normal((70, 4), (300, 4)), ("shared_tile", "f32 argmin0", "warp_reduce<8>")
+        nearest, normal((70, 4), (300, 4)), ("points_f32", "f32 argmin0", "discrete_reduce<8, 32>")
     ),
     "split kernel sums": Entry(
         kernel_sums, normal((33, 3), (2100, 3), (2100, 2)), ("tile_dot1", "work_f32"), 2, False

@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import HAS_GPU, assert_same, compiled, fresh, kernels_in, randn, with_gradients
+from harness import HAS_GPU, assert_same, compiled, fresh, kernels_in, long, randn, with_gradients
 from torch._subclasses import FakeTensorMode
 from torch.utils import _pytree as pytree
 
@@ -57,6 +57,11 @@ def masked_with_prologue(x, y, mask, scale):
 
 def inputs_of(*shapes, dtype=torch.float32, grad=False):
     return [randn(*shape, dtype=dtype, grad=grad) for shape in shapes]
+
+
+def off_by_one(x):
+    """The same values, at an address that allows no wide load."""
+    return x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x)
 
 
 def report_on(function, *shapes, dtype=torch.float32, grad=False, target="cuda:sm_90"):
@@ -139,7 +144,7 @@ def test_other_dtypes(dtype):
 
 @pytest.mark.parametrize(
     ("target", "rows", "columns", "reached"),
-    [("hip:gfx942", 19, 2500, "work_i64"), (SMALL_CARD, 3100, 1100, "row1")],
+    [("hip:gfx942", 19, 25_000, "work_i64"), (SMALL_CARD, 3100, 1100, "row1")],
 )
 def test_ties_nans_and_infinities_pick_the_column_that_eager_does(target, rows, columns, reached):
     x, y = (torch.randint(-4, 5, (2, n, 2)).float() for n in (rows, columns))
@@ -179,6 +184,33 @@ def test_a_square_that_is_a_result_is_written_once():
     inputs = inputs_of((700, 2), (1030, 2))
     assert "row1" in sweeping(weights, *inputs, target=SMALL_CARD)
     check_sweeps(weights, *inputs, target=SMALL_CARD)
+
+
+@pytest.mark.parametrize(
+    ("columns", "depth", "dtype"),
+    [
+        (1027, 3, torch.bfloat16),
+        long(1024, 4, torch.float32),
+        long(1029, 16, torch.float32),
+        long(1026, 6, torch.float16),
+    ],
+)
+def test_a_square_is_stored_in_packs_whatever_its_pitch(columns, depth, dtype):
+    def distances(x, y):
+        return (x[:, :, None] - y[:, None]).abs().sum(-1)
+
+    x, y = (torch.randint(-4, 5, (2, n, depth)).to(dtype) for n in (333, columns))
+    assert "result0[1]" in sweeping(distances, x, y, target=SMALL_CARD)
+    run = check_sweeps(distances, x, y, target=SMALL_CARD, scale=0)
+    assert torch.equal(run(*map(off_by_one, (x, y))), distances(x, y))
+
+
+@pytest.mark.parametrize("depth", [16, long(2), long(30), long(64)])
+def test_points_at_any_address(depth):
+    """At a depth of 16 or more, the points are laid down where their tile will be."""
+    inputs = [x / depth**0.5 for x in inputs_of((70, depth), (1300, depth), (1300,))]
+    run = check_sweeps(kernel_sums, *inputs, target=SMALL_CARD)
+    assert torch.equal(run(*map(off_by_one, inputs)), run(*inputs))
 
 
 @pytest.mark.gpu
@@ -227,7 +259,10 @@ def test_nvrtc_reads_the_tile_16_bytes_at_a_time_and_spills_nothing(nvrtc):
     for binary in deepest_kernels("cuda:sm_90"):
         assert set(re.findall(r"(\d+) bytes (?:spill|stack)", binary.log)) == {"0"}
         assert "warning" not in binary.log
-        assert {*re.findall(r"ld\.shared\.(v\d)?", binary.ptx)} == {"v4"}
+        until_a_team_is_joined = binary.ptx.partition("st.shared.f32")[0]
+        widths = re.findall(r"ld\.shared\.(v\d)?", until_a_team_is_joined)
+        assert len(widths) >= 16
+        assert {*widths} == {"v4"}
 
 
 def test_hiprtc_spills_nothing(hiprtc):

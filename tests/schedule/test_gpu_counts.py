@@ -1,4 +1,4 @@
-"""What the loops, rows and columns of a GPU waste, counted on NVRTC's own PTX."""
+"""What the loops, rows, columns and chains of a GPU waste, counted on NVRTC's own PTX."""
 
 import pytest
 import torch
@@ -31,6 +31,15 @@ def test_nothing_is_wasted(nvrtc, case, dtype, is_odd, megabytes):
     summary, _ = gpu_counts.count(CASES[case], int(megabytes * 1e6), dtype, is_odd)
     assert [*summary.misses()] == []
     assert summary.widest_load == 16
+
+
+@pytest.mark.parametrize(
+    ("case", "dtype"), [long("chain/distances", "float32"), long("chain/nearest_3", "bfloat16")]
+)
+def test_points_come_in_whole_sectors(nvrtc, case, dtype):
+    torch.compiler.reset()
+    summary, _ = gpu_counts.count(CASES[case], 12_000_000, dtype, True)
+    assert [*summary.misses()] == []
 
 
 @pytest.mark.gpu

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-import torch
+from collections.abc import Mapping
+from itertools import chain
+from typing import TypeVar
 
-from torchfuse.ir.index import Axis, Index, axis, ceil_div, clamp, divide, exact_quotient
-from torchfuse.ir.reducers import REDUCERS, State, beats, identity_of, state_of
-from torchfuse.ir.scalar import Reduction, Scalar, apply, cast, index_value
+from torchfuse.ir.index import Axis, Index, clamp
+from torchfuse.ir.scalar import Scalar
 from torchfuse.ir.term import Rewriter, walk
-from torchfuse.kernel.memory import Store
 from torchfuse.kernel.section import Section
 from torchfuse.schedule.common import Names, Places
+from torchfuse.schedule.gpu.chain.points import THREAD, Points, points_in
 from torchfuse.schedule.gpu.chain.shape import Shape
+from torchfuse.schedule.gpu.chain.strip import Strip
 from torchfuse.schedule.gpu.chain.tile import Tile, in_packs, operands_along
-from torchfuse.schedule.gpu.teams import BLOCK, Machine
+from torchfuse.schedule.gpu.chain.totals import Totals
+from torchfuse.schedule.gpu.teams import Machine
 from torchfuse.schedule.statements import (
     Assign,
     Barrier,
@@ -26,15 +29,16 @@ from torchfuse.schedule.statements import (
     If,
     Let,
     Statement,
-    ThreadReduce,
     Variable,
     Write,
 )
 
-States = dict[Reduction, tuple[Variable, ...]]
+_Term = TypeVar("_Term", bound=Scalar)
 
 #: The compiler may unroll a loop over the columns that has up to this many terms.
 _LIGHT = 96
+#: Tensors of one number for each column, whose next tile a thread has registers for.
+_MOST_HELD = 16
 
 
 def elements_of(section: Section) -> list[Scalar]:
@@ -44,8 +48,6 @@ def elements_of(section: Section) -> list[Scalar]:
 
 
 class Block:
-    """A thread whose row does not exist stands on the first, and skips its stores."""
-
     def __init__(
         self,
         section: Section,
@@ -56,166 +58,135 @@ class Block:
     ) -> None:
         self.batch, self.row, self.column = axes
         self.part, self.shape, self.sizes, self.names = part, shape, machine.sizes, Names()
-        self.strips = ceil_div(self.row.extent, shape.rows * shape.teams)
-        self.strip = axis("strip", self.strips)
-        self.thread, self.rank = Axis("thread", BLOCK), axis("rank", shape.team)
-        self.rows = [Axis(f"row{k}", self.row.extent) for k in range(shape.rows)]
-        self.copies = [section.rewritten({self.row: each}, ()) for each in self.rows]
-        self.folds = [*dict.fromkeys(fold for each in self.copies for fold in each.reductions)]
-        # Shuffles join neighbouring threads, and a stored square lies along the rows.
-        self.team_of_thread, self.rank_of_thread = (
-            divide(self.thread, shape.team)
-            if self.folds
-            else divide(self.thread, shape.teams)[::-1]
-        )
+        self.strip = Strip(section, self.row, self.column, shape, self.sizes)
+        self.elements = [value for each in self.strip.copies for value in elements_of(each)]
+        self.folds = [*dict.fromkeys(x for each in self.strip.copies for x in each.reductions)]
         self.shared = operands_along(elements_of(section), self.column, self.row)
-        share = -(-self.sizes.ceiling(self.column.extent, step=4) // shape.parts)
-        self.tile = Tile(self.shared, share)
+        self.tile = Tile(self.shared, shape.share)
         self.start, self.slot = Axis("start", self.column.extent), Axis("slot", self.tile.columns)
 
     def function(self) -> Function:
-        parts, strips = self.shape.parts, self.strips
+        parts, strips = self.shape.parts, self.strip.count
         block = Axis("block", self.batch.extent * strips * parts)
         body = self._sweep()
-        for k, row in reversed([*enumerate(self.rows)]):
-            body = [Let(row, self._place(k), body, *self._exists(k))]
+        for k, row in reversed([*enumerate(self.strip.rows)]):
+            body = [Let(row, clamp(self.strip.place(k), self.row.extent - 1), body)]
         for each, index in (
-            (self.rank, self.rank_of_thread),
-            (self.strip, block % strips),
+            (self.strip.rank, self.strip.rank_of_thread),
+            (self.strip.number, block % strips),
             (self.part, block // strips % parts),
             (self.batch, block // (strips * parts)),
         ):
             if isinstance(each, Axis) and each.extent != 1:
                 body = [Let(each, index, body)]
-        threads = For(self.thread, body, Binding.THREADS)
+        threads = For(THREAD, body, Binding.THREADS)
         return Function([For(block, [threads], Binding.BLOCKS)], blocks=block.extent)
 
-    def _place(self, k: int) -> Index:
-        shape = self.shape
-        return (self.strip * shape.rows + k) * shape.teams + self.team_of_thread
+    def _in_registers(self, cells: Mapping[_Term, Scalar]) -> dict[_Term, Declare]:
+        return {
+            term: Declare(Variable(self.names.fresh("own"), term.dtype, ()), cell)
+            for term, cell in cells.items()
+        }
 
-    def _exists(self, k: int) -> tuple[Scalar, ...]:
-        is_whole = exact_quotient(self.row.extent, self.shape.rows * self.shape.teams) is not None
-        return () if is_whole else (Below(self._place(k), self.row.extent),)
+    def _rows_in_registers(self) -> tuple[Body, Body, Places]:
+        """What asks for the rows, what waits for them, and where they are then."""
+        strip, rows = self.strip, self.strip.rows
+        held = [operands_along(self.elements, row, self.column) for row in rows]
+        found = (point for point in points_in(held[0], rows[0]) if len(point) > 1)
+        capacity = strip.height + strip.margin
+        points = Points(
+            found, rows[0], capacity, self.sizes, self.names, strip.together, strip.margin > 0
+        )
+        first = clamp(strip.number * strip.height - strip.margin, self.row.extent - 1)
+        reads = self._in_registers(
+            {
+                Rewriter({rows[0]: row})(load): cell
+                for row in rows
+                for load, cell in points.places(clamp(row - first, capacity - 1)).items()
+            }
+        )
+        staged = {load: each.variable for load, each in reads.items()}
+        loads, places = in_packs(chain(*held), self.sizes, self.names, staged)
+        asked = points.fetched(first, clamp(self.row.extent - first, capacity))
+        taken = [*points.laid_down(), Barrier(), *reads.values(), Barrier()] if reads else []
+        return [*points.declared(), *asked, *loads], taken, places
 
     def _sweep(self) -> Body:
-        elements = [value for each in self.copies for value in elements_of(each)]
-        held = [term for row in self.rows for term in operands_along(elements, row, self.column)]
-        loads, places = in_packs(held, self.sizes, self.names)
-        places |= {store.value: store.read_back() for store in self.tile.stores(self.slot)}
-        totals = self._states(self.folds, "")
-        # A tile's sum starts from zero, which keeps the rounding error of a long row small.
-        sums = self._states([fold for fold in self.folds if _rounds(fold)], "tile_")
-        pair: Body = [self._step(fold, state, places) for fold, state in (totals | sums).items()]
-        pair = pair or self._stored(places)
-        terms = {*walk(map(places.resolve, elements))}
-        if self.column in terms or not totals:  # Or the compiler would warn of an unused name.
-            pair = [Let(self.column, self.start + self.slot, pair)]
-        is_light = len(terms) <= _LIGHT * len(self.rows)
-        count = clamp(self.column.extent - self.start, self.tile.columns)
-        each_column = For(
-            self.slot,
-            pair,
-            Binding.SERIAL if is_light else Binding.ROLLED,
-            start=self.rank,
-            stop=count,
-            step=self.shape.team,
-        )
-        added = [
-            Assign(totals[fold], REDUCERS[fold.op].combine(totals[fold], state))
-            for fold, state in sums.items()
-        ]
+        asked, taken, places = self._rows_in_registers()
+        found = [*points_in(self.shared, self.column)] if self.shape.looks_ahead else []
+        if len(found) > _MOST_HELD:
+            found = [point for point in found if len(point) > 1]
+        columns = Points(found, self.column, self.tile.columns, self.sizes, self.names)
+        first, step = self.part * self.tile.columns, self.shape.parts * self.tile.columns
+        totals = Totals(self.folds, self.column, first + self.strip.rank, self.names)
+        each_column = self._each_column(totals, places)
+        # The next tile is on its way while the threads meet this one.
+        filled = self._filled(columns, self.start + step)
         each_tile = For(
             self.start,
-            [*self._filled(count), *self._cleared(sums), each_column, *added],
+            [*filled, *totals.before_tile(), each_column, *totals.after_tile()],
             Binding.ROLLED,
-            start=self.part * self.tile.columns,
-            step=self.shape.parts * self.tile.columns,
+            start=first,
+            step=step,
         )
-        return [*loads, *self._cleared(totals), each_tile, *self._finished(totals)]
+        asked = [*asked, *columns.declared(), *columns.fetched(first, self._count(first))]
+        return [*asked, *taken, *totals.before_tiles(), each_tile, *self._finished(totals)]
 
-    def _filled(self, count: Index) -> Body:
+    def _each_column(self, totals: Totals, places: Places) -> For:
+        cells = {x.value: x.read_back() for x in self.tile.stores(self.slot) if x.value.axes}
+        # NVRTC joins reads into wide ones only if nothing comes between them.
+        reads = self._in_registers(cells)
+        places |= {term: each.variable for term, each in reads.items()}
+        work = totals.steps(places) if self.folds else self.strip.stored(places, self.names)
+        terms = {*walk(map(places.resolve, self.elements))}
+        is_light = len(terms) <= _LIGHT * self.shape.rows
+        return For(
+            self.slot,
+            self._at_column([*reads.values(), *work], self.column in terms or not self.folds),
+            Binding.SERIAL if is_light else Binding.ROLLED,
+            start=self.strip.rank,
+            stop=self._count(self.start),
+            step=self.shape.team,
+        )
+
+    def _at_column(self, body: Body, is_used: bool) -> Body:
+        """The compiler would warn of an unused name."""
+        return [Let(self.column, self.start + self.slot, body)] if is_used else body
+
+    def _count(self, start: Index) -> Index:
+        return clamp(self.column.extent - start, self.tile.columns)
+
+    def _filled(self, columns: Points, following: Index) -> Body:
         """Neighbouring threads take neighbouring columns, and run their prologues."""
         if not self.shared:
             return []
-        loads, places = in_packs(self.shared, self.sizes, self.names)
-        write = Write(tuple(map(places.resolve, self.tile.stores(self.thread))))
-        column = Let(self.column, self.start + self.thread, [*loads, write])
-        return [Barrier(), If((Below(self.thread, count),), [column], (self.thread,)), Barrier()]
 
-    def _states(self, folds: list[Reduction], stem: str) -> States:
-        return {
-            fold: tuple(
-                Variable(self.names.fresh(stem + fold.op), v.dtype, ()) for v in fold.values
-            )
-            for fold in folds
-        }
+        def in_own_slot(body: Body) -> Statement:
+            return If((Below(THREAD, self._count(self.start)),), [Let(self.slot, THREAD, body)])
 
-    def _cleared(self, states: States) -> Body:
+        staged, waits = columns.places(self.slot), []
+        if columns.start < self.tile.bytes:  # The points lie where the tile does.
+            own = {x: Variable(self.names.fresh("own"), x.dtype, ()) for x in staged}
+            read = in_own_slot([Assign((*own.values(),), (*staged.values(),))])
+            staged, waits = {**own}, [*map(Declare, own.values()), read, Barrier()]
+        loads, places = in_packs(self.shared, self.sizes, self.names, staged)
+        write = Write(tuple(map(places.resolve, self.tile.stores(self.slot))))
+        needs_column = bool(loads) or self.column in walk(write.stores)
         return [
-            Declare(variable, initial)
-            for fold, state in states.items()
-            for variable, initial in zip(state, self._initial(fold), strict=True)
+            *[Barrier()] * bool(waits),
+            *columns.laid_down(),
+            Barrier(),
+            *waits,
+            in_own_slot(self._at_column([*loads, write], needs_column)),
+            *columns.fetched(following, self._count(following)),
+            Barrier(),
         ]
 
-    def _finds_a_column(self, fold: Reduction) -> bool:
-        """Whether it is an argmin or argmax whose positions rise as a thread meets them."""
-        if fold.op not in ("argmin", "argmax"):
-            return False
-        position = fold.values[1]
-        column = index_value(self.column)
-        return position in (column, cast(index_value(self.column, torch.int32), position.dtype))
-
-    def _initial(self, fold: Reduction) -> State:
-        if not self._finds_a_column(fold):
-            return identity_of(fold)
-        # It holds until a column beats it, so no step has to compare positions.
-        return identity_of(fold)[0], index_value(self.part * self.tile.columns + self.rank)
-
-    def _step(self, fold: Reduction, state: tuple[Variable, ...], places: Places) -> Assign:
-        element = tuple(map(places.resolve, fold.values))
-        if not self._finds_a_column(fold):
-            return Assign(state, REDUCERS[fold.op].combine(state, element))
-        wins = beats(element[0], state[0], largest=fold.op == "argmax")
-        pairs = zip(element, state, strict=True)
-        return Assign(state, tuple(apply("where", wins, new, old) for new, old in pairs))
-
-    def _stored(self, places: Places) -> Body:
-        """All of a thread's loads come before its first store, which they might not pass."""
-        made: list[Statement] = []
-        writes: list[Statement] = []
-        for k, copy in enumerate(self.copies):
-            stores = []
-            for store in map(places.resolve, copy.stores):
-                result = Variable(self.names.fresh("result"), store.dtype, ())
-                made.append(Declare(result, store.value))
-                stores.append(Store(store.buffer, store.offset, result))
-            writes.append(_written(stores, self._exists(k)))
-        return [*made, *writes]
-
-    def _finished(self, totals: States) -> Body:
-        if not totals:
+    def _finished(self, totals: Totals) -> Body:
+        if not self.folds:
             return []
-        joins = [ThreadReduce(fold.op, state, self.shape.team, 1) for fold, state in totals.items()]
-        read = Rewriter(
-            {
-                field: variable
-                for fold, state in totals.items()
-                for field, variable in zip(state_of(fold), state, strict=True)
-            }
-        )
-        first = (Below(self.rank, 1),) * (self.shape.team > 1)
-        writes = (
-            _written([*map(read, copy.stores)], (*self._exists(k), *first))
-            for k, copy in enumerate(self.copies)
-        )
-        return [*joins, *writes]
-
-
-def _rounds(fold: Reduction) -> bool:
-    return fold.op in ("sum", "dot", "softmax", "variance") and fold.dtype.is_floating_point
-
-
-def _written(stores: list[Store], conditions: tuple[Scalar, ...]) -> Statement:
-    write = Write(tuple(stores))
-    return If(conditions, [write]) if conditions else write
+        shape, strip = self.shape, self.strip
+        joins, read = totals.joined(shape.team, 1 if shape.across else shape.teams)
+        first = (Below(strip.rank, 1),) * (shape.team > 1)
+        stores = ([*map(read, copy.stores)] for copy in strip.copies)
+        return [*joins, *(strip.written(k, each, *first) for k, each in enumerate(stores))]

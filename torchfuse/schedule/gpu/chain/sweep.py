@@ -8,12 +8,12 @@ from dataclasses import replace
 from torchfuse.ir.index import Axis, axis, typical
 from torchfuse.ir.layout import stride_hint, volume
 from torchfuse.ir.reducers import state_of
-from torchfuse.ir.scalar import Load, has_checks, reduction
+from torchfuse.ir.scalar import Load, Scalar, cost, has_checks, reduction
 from torchfuse.ir.term import Rewriter, Term, find
 from torchfuse.kernel.section import Section
 from torchfuse.schedule.common import bytes_moved
 from torchfuse.schedule.gpu.chain.block import Block, elements_of
-from torchfuse.schedule.gpu.chain.shape import Shape, shape_of
+from torchfuse.schedule.gpu.chain.shape import Shape, Work, shape_of
 from torchfuse.schedule.gpu.chain.tile import operands_along
 from torchfuse.schedule.gpu.teams import Machine, Nest
 
@@ -52,7 +52,7 @@ def storing(section: Section, sides: Iterable[Collection[Axis]], machine: Machin
     columns = next((side for side in found if {*side}.isdisjoint(found[0])), None)
     if columns is None:
         return None
-    # A thread without a row stands on the first, whose operands may be overwritten by then.
+    # A thread without a row stands on another's, whose operands may be overwritten by then.
     if has_checks(section.stores) and any(store.in_place for store in section.stores):
         return None
     flat, axes = _flattened(section, found[0], columns)
@@ -80,7 +80,10 @@ def _flattened(
 
 def _shape(section: Section, axes: Axes, reads_across: bool, machine: Machine) -> Shape:
     _, row, column = axes
+    elements = elements_of(section)
     totals = [value for fold in section.reductions for value in fold.values]
-    held = [*operands_along(elements_of(section), row, column), *totals, *totals, *totals]
-    words = sum(max(1, each.dtype.itemsize // 4) for each in held)
-    return shape_of(axes, words, bool(totals), reads_across, machine)
+    held = operands_along(elements, row, column), operands_along(elements, column, row), totals
+    words = [sum(max(1, each.dtype.itemsize // 4) for each in terms) for terms in held]
+    pair = sum(cost(each) for each in find(Scalar, elements) if {row, column} <= each.axes)
+    work = Work(words[0], words[1], words[2], pair + 2 * len(elements), reads_across)
+    return shape_of(axes, work, machine)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
 from torchfuse.ir.dtypes import NAMES
-from torchfuse.ir.index import Axis, Index, by_varying_part
-from torchfuse.ir.scalar import Load, Scalar
+from torchfuse.ir.index import Axis, Index, by_varying_part, fixed, round_up
+from torchfuse.ir.scalar import Load, Scalar, const
 from torchfuse.ir.term import Term, find
 from torchfuse.kernel.memory import Role, SharedTile, Store
 from torchfuse.kernel.size_class import SizeClass, power_of_two_above
@@ -16,6 +16,9 @@ from torchfuse.kernel.sweeps import frontier
 from torchfuse.schedule.common import Names, Places
 from torchfuse.schedule.gpu.teams import BLOCK, PACK_BYTES, SHARED_TILE_BYTES
 from torchfuse.schedule.statements import Body, MovePack, Pack
+
+#: A tile has a multiple of so many columns, so that each starts on a sector.
+_IN_STEP = 16
 
 
 def operands_along(roots: Iterable[Term], own: Axis, other: Axis) -> list[Scalar]:
@@ -34,7 +37,8 @@ class Tile:
         }
         size = sum(self._pitch(dtype) * dtype.itemsize for dtype in dtypes)
         fitting = power_of_two_above(SHARED_TILE_BYTES // max(size, 1) + 1) // 2
-        self.columns = min(fitting, BLOCK, power_of_two_above(most_columns))
+        self.columns = min(fitting, BLOCK, fixed(round_up(max(most_columns, 1), _IN_STEP)))
+        self.bytes = self.columns * size
 
     def _pitch(self, dtype: torch.dtype) -> int:
         """An odd number of packs, so that neighbouring columns lie in different banks."""
@@ -42,22 +46,30 @@ class Tile:
         return power_of_two_above(count) if count <= pack else (-(-count // pack) | 1) * pack
 
     def stores(self, column: Index) -> list[Store]:
+        """Zeros fill up a column's last pack, so that it is written whole."""
         stores, start = [], 0
         for dtype, operands in self._groups.items():
             pitch = self._pitch(dtype)
             buffer = SharedTile(
                 f"tile_{NAMES[dtype]}", Role.TILE, dtype, self.columns * pitch, start
             )
-            stores += [Store(buffer, column * pitch + k, each) for k, each in enumerate(operands)]
+            zeros = [const(0, dtype)] * (-len(operands) % min(pitch, PACK_BYTES // dtype.itemsize))
+            values = enumerate([*operands, *zeros])
+            stores += [Store(buffer, column * pitch + k, each) for k, each in values]
             start += buffer.extent * dtype.itemsize
         return stores
 
 
-def in_packs(operands: Iterable[Term], sizes: SizeClass, names: Names) -> tuple[Body, Places]:
-    """Wide loads for the coordinates of a point, wherever they are neighbours and aligned."""
+def in_packs(
+    operands: Iterable[Term],
+    sizes: SizeClass,
+    names: Names,
+    staged: Mapping[Load, Scalar] | None = None,
+) -> tuple[Body, Places]:
+    """Wide loads for coordinates that are not `staged`, wherever they are aligned neighbours."""
     loads = dict.fromkeys(each for each in find(Load, operands) if each.buffer.in_global_memory)
     moves: list[MovePack] = []
-    places: dict[Load, Scalar] = {}
+    places = dict(staged or {})
     for size in (PACK_BYTES, PACK_BYTES // 2):
         for first in loads:
             width, steps = size // first.dtype.itemsize, by_varying_part(first.offset).values()
