@@ -1,4 +1,5 @@
 import subprocess
+from dataclasses import replace
 from html.parser import HTMLParser
 
 import pytest
@@ -135,6 +136,20 @@ def test_a_box_names_the_op_that_stands_for_its_kernel(tmp_path):
     report = torchfuse.explain(lambda x: x.sin().cos().exp().tanh().relu().sum(1))(randn(9, 40))
     report.save(tmp_path / "plan.html")
     assert ">sum, sin, cos, exp, tan…<" in (tmp_path / "plan.html").read_text("utf-8")
+
+
+def test_a_name_has_the_op_that_stands_for_its_kernel():
+    [kernel] = torchfuse.explain(lambda x: (x.neg().exp().sin() + 1).abs().sum(1))(
+        randn(8, 8)
+    ).kernels
+    assert kernel.name.startswith("neg_exp_sin_sum_")
+
+
+def test_a_pair_that_is_refused_twice_takes_one_remark():
+    report = torchfuse.explain(lambda x, w: (x @ w).softmax(1))(randn(40, 2048), randn(2048, 64))
+    [refusal] = report.refusals
+    report.refusals.append(replace(refusal, reason="slower", code="chain_is_slower"))
+    assert "2  mm with softmax: they reduce different axes; slower\n" in str(report)
 
 
 def test_the_page_is_offline_and_draws_every_unit(tmp_path):

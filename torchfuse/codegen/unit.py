@@ -119,13 +119,21 @@ def print_kernel(kernel: Kernel, schedule: Schedule, target: Target) -> Code:
 
 def _named(kernel: Kernel, body: str) -> tuple[str, str]:
     """A readable name that no other text has, and the text under a comment that lists its ops."""
-    ops = [re.sub(r"[^A-Za-z0-9_.]", "", op) for op in kernel.ops]
-    words = dict.fromkeys(re.sub(r"^\w+\._*(native_)?|_*\..*$", "", op) for op in ops)
+    *ops, dominant = (
+        re.sub(r"[^\w.]", "", op, flags=re.A) for op in (*kernel.ops, kernel.dominant_op)
+    )
+    words = [*dict.fromkeys(map(_word, ops))][:4]
+    if _word(dominant) not in words:
+        words[-1] = _word(dominant)
     comment = textwrap.fill(", ".join(ops), 100, initial_indent="// ", subsequent_indent="// ")
     text = f"{comment}\nnamespace tf {{\n\n{body}\n\n}}  // namespace tf\n"
     digest = hashlib.sha256(text.encode()).hexdigest()[:10]
-    name = "_".join([*list(words)[:4], digest])
+    name = "_".join([*words, digest])
     return name, text.replace(_KERNEL, name)
+
+
+def _word(op: str) -> str:
+    return re.sub(r"^\w+\._*(native_)?|_*\..*$", "", op)
 
 
 def _size(size: Index, prefix: str = "") -> str:

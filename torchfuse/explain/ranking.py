@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from torchfuse.explain.findings import Fallback, Findings, KernelReport
+from torchfuse.explain.findings import Fallback, Findings, KernelReport, RefusedMerge
 from torchfuse.explain.wording import short
 
 
@@ -49,26 +49,28 @@ def costs(report: Findings) -> list[Cost]:
 def remarks(report: Findings) -> dict[str, list[Remark]]:
     """What kept the compiler from doing more, under each heading that has any."""
     left = _grouped(report.fallbacks, lambda x: (f"{short(x.op)}: {x.reason}", x.source_line))
-    refused = _grouped(
-        report.refusals,
-        lambda x: (f"{short(x.producer)} with {short(x.consumer)}: {x.reason}", x.source_line),
-    )
+    refused = _grouped(report.refusals, lambda x: (x.producer, x.consumer, x.source_line))
     found = {
         "Graph breaks": [Remark(1, each.reason, each.source_line) for each in report.graph_breaks],
         "Left to ATen": [
             Remark(len(group), text, line, _seconds(group), sum(x.bytes_moved for x in group))
             for (text, line), group in left.items()
         ],
-        "Merges refused": [
-            Remark(len(group), text, line, size=sum(x.stored_bytes for x in group))
-            for (text, line), group in refused.items()
-        ],
+        "Merges refused": [*map(_refused, refused.values())],
     }
     return {
         heading: sorted(listed, key=lambda each: (-(each.seconds or 0), -(each.size or 0)))
         for heading, listed in found.items()
         if listed
     }
+
+
+def _refused(group: list[RefusedMerge]) -> Remark:
+    """A pair may be refused both as one nest and as a chain, but its value is stored once."""
+    first, reasons = group[0], _grouped(group, lambda each: each.reason)
+    text = f"{short(first.producer)} with {short(first.consumer)}: {'; '.join(reasons)}"
+    size = max(sum(x.stored_bytes for x in each) for each in reasons.values())
+    return Remark(len(group), text, first.source_line, size=size)
 
 
 def profiler_name(unit: KernelReport | Fallback) -> str:

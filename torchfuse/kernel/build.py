@@ -31,6 +31,8 @@ class Kernel:
     ungrouped: tuple[Section, ...]
     symbols: tuple[Symbol, ...]
     ops: tuple[str, ...]
+    #: The one of them that stands for it.
+    dominant_op: str
     device: torch.device
     prefer_columns: bool | None
 
@@ -86,7 +88,9 @@ def build_kernel(
     ops = tuple(dict.fromkeys(op_name(member.origin) for member in members))
     live = tuple(nest for nest in nests if nest.stores)
     symbols = tuple(symbols_in(term for nest in live for term in (*nest.axes, *nest.stores)))
-    return Kernel(tuple(parameters.values()), live, symbols, ops, device, prefer_columns), arguments
+    named = ops, op_name(partition.dominant.origin)
+    kernel = Kernel(tuple(parameters.values()), live, symbols, *named, device, prefer_columns)
+    return kernel, arguments
 
 
 def _role_of_operand(value: Value, device: torch.device) -> Role:
