@@ -106,6 +106,9 @@ def test_nothing_is_merged_recomputed_or_left_out_across_a_wait(grad, timeline):
     assert {"add", "exp", "sum"} <= set(after.split()) and "neg" not in after
 
 
+@pytest.mark.skipif(
+    torch.__version__.startswith("2.14."), reason="its AOTAutograd refuses this for every backend"
+)
 def test_a_tensor_that_passes_a_wait_is_still_the_same_memory(timeline):
     def function(side, x):
         view = x.t()

@@ -19,7 +19,12 @@ from torchfuse.frontend.passes.random import random_decompositions
 from torchfuse.frontend.rules.validity import may_decompose
 from torchfuse.frontend.sizes import is_strided
 from torchfuse.ir.dtypes import HALVES, NAMES, math_dtype
-from torchfuse.torch_private import OpOverload, get_decompositions, written_arguments
+from torchfuse.torch_private import (
+    OpOverload,
+    get_decompositions,
+    suggested_format,
+    written_arguments,
+)
 
 aten = torch.ops.aten
 
@@ -91,6 +96,15 @@ def _norm_in_float32(op: OpOverload, x: Tensor, *args: Any) -> Any:
     return y.to(x.dtype), *statistics
 
 
+def _group_norm(x: Tensor, *args: Any) -> Any:
+    """Eager on the CPU keeps channels last, but torch 2.14 traces the result as contiguous."""
+    op, layout = aten.native_group_norm.default, suggested_format(x)
+    if layout == torch.contiguous_format or x.device.type != "cpu" or x.is_contiguous():
+        return _norm_in_float32(op, x, *args)
+    y, *statistics = op(x.contiguous(), *args)
+    return y.contiguous(memory_format=layout), *statistics
+
+
 def _other_dimensions_sum(x: Tensor, dim: int) -> Tensor:
     others = [each for each in range(x.dim()) if each != dim]
     return x.sum(others, keepdim=True) if others else x
@@ -133,6 +147,8 @@ def decompositions(fuse_random: bool = False) -> dict[OpOverload, Callable[..., 
         aten._weight_norm_interface_backward.default: _weight_norm_backward,
     }
     table |= {op: partial(_norm_in_float32, op) for op in _NORMS}
+    if torch.__version__ >= "2.14":
+        table[aten.native_group_norm.default] = _group_norm
     # These check their own arguments: a trial of dropout would draw from the user's generator.
     split: dict[Any, Any] = {
         aten.native_dropout.default: dropout,
