@@ -34,6 +34,7 @@ from torchfuse.schedule.gpu.teams import (
 
 #: Of a tile that is reduced along its rows: its columns, and the threads that share each row.
 _REDUCED_COLUMNS, _TEAM = 128, 8
+_FEW_ACCESSES = 4
 
 
 def transposing(section: Section, machine: Machine) -> Teams | None:
@@ -51,6 +52,8 @@ def transposing(section: Section, machine: Machine) -> Teams | None:
         else side
         for each, along in ((stores, rows), (data, columns))
     )
+    if length > side and len(data) > _FEW_ACCESSES:  # Each load is two packs, so they would spill.
+        height = min(height, BANKS)
     for shape in dict.fromkeys([(height, length), (side, length), (side, side), (BANKS, BANKS)]):
         if found := _in_tiles(section, rows, shape, shape[1] // width, machine):
             break
