@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import check, long, randn
+from harness import HAS_GPU, check, compiled, kernels_in, long, randn
 from middle import GPU, elements_written, schedule_of, statements
 
 from torchfuse.schedule.statements import MovePack, Relay, Run, Shift
@@ -166,3 +166,13 @@ def test_a_relay_stores_each_element_once(name):
     scheduled = schedule_of(ODD_PITCH[name], (37, 251), (251, 37), target=GPU)
     assert statements(scheduled, Relay)
     assert elements_written(scheduled)["out0"] == dict.fromkeys(range(37 * 251), 1)
+
+
+@pytest.mark.gpu
+def test_a_tile_reaches_past_32_bits():
+    stride, device = 80_000_001, "cuda" if HAS_GPU else "cpu"
+    memory = torch.empty(32 * stride, dtype=torch.uint8, device=device)  # Few pages are touched.
+    x = memory.as_strided((32, 64), (stride, 1)).copy_(torch.randint(200, (32, 64)))
+    run = compiled(lambda x: x.t().contiguous() + 1, "gpu")
+    assert torch.equal(run(x), x.t() + 1)
+    assert kernels_in(lambda: run(x)) == 1

@@ -312,9 +312,10 @@ class _Printer(Expressions):
         shape = ", ".join(map(str, (*copy.capacity, *copy.gaps)))
         packs = f"{self.dialect.threads}, {copy.unit}, {str(copy.is_whole).lower()}"
         helper = f"tile_{'out' if copy.is_store else 'in'}<Tile<{shape}>, {packs}>"
-        sizes = copy.children[: 4 if copy.is_store else 5]
-        arguments = [self.name_of(copy.tile), self.name_of(copy.buffer), *map(self.value, sizes)]
-        return f"{call(helper, arguments)};"
+        start, stride, *sizes = map(self.value, copy.children[: 4 if copy.is_store else 5])
+        # The helper multiplies in the stride's type, and a literal would be 32 bits wide.
+        place = self.name_of(copy.buffer), start, f"{self.dialect.index_type}({stride})"
+        return f"{call(helper, [self.name_of(copy.tile), *place, *sizes])};"
 
     def _run(self, run: Run) -> str:
         need_header("edges.h")

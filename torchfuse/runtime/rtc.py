@@ -22,7 +22,10 @@ from torchfuse.targets import GpuTarget
 
 # Without -default-device, NVRTC 13.0 takes a generic lambda in a kernel for a host function.
 _NVRTC_FLAGS = ("--fmad=false", "-default-device", "-std=c++17", "--ptxas-options=-v")
-_HIPRTC_FLAGS = ("-O3", "-std=c++17", "-ffp-contract=off", "-Rpass-analysis=kernel-resource-usage")
+_HIPRTC_FLAGS = (
+    "-O3", "-std=c++17", "-ffp-contract=off", "-fno-strict-aliasing",
+    "-Rpass-analysis=kernel-resource-usage",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,8 @@ class Strip:
         start = offset - self._row
         if is_multiple(start, team, self._sizes):
             return 0
-        if self._sizes.at_most(self._row.extent, 2 * self.height):
+        # A skew adds a strip, which must have a row to stand on.
+        if self._sizes.floor(self._row.extent, 2 * self.height + 1) <= 2 * self.height:
             return None
         return Rewriter({self._column: self.rank})(start) % team
 
