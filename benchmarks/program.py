@@ -30,7 +30,7 @@ class Program(nn.Module):
         self.comparable = comparable
 
     def forward(self, *inputs: Tensor) -> Tensor:
-        return self.function(*inputs, *self.weights)
+        return self.function(*inputs, *self.weights.parameters())
 
     def converted(self, dtype: torch.dtype, training: bool = False) -> "Program":
         def convert(tensor: Tensor) -> Tensor:

@@ -271,7 +271,10 @@ CORPUS = {
     "tiny products": Entry(torch.bmm, normal((99, 3, 3), (99, 3, 3)), ("multiply_add",), 1, False),
     "pairwise distances": Entry(distances, normal((19, 32), (21, 32)), ("Pack<f32, 16> totals0",)),
     "shallow product": Entry(
-        lambda x, y: (x @ y.T).relu(), normal((40, 8), (130, 8), dtype=BF16), ("shared_tile",)
+        lambda x, y: (x @ y.T).relu(),
+        normal((40, 8), (130, 8), dtype=BF16),
+        ("shared_tile",),
+        vectors=False,  # Four lanes at a time, since they are widened to 16 bytes.
     ),
     "nearest centre": Entry(
         nearest, normal((70, 4), (300, 4)), ("points_f32", "f32 argmin0", "discrete_reduce<8, 32>")

@@ -35,7 +35,7 @@ def test_the_table_has_kernels_fallbacks_and_refusals_with_their_lines():
     assert "Kernels: 2, moving 32 kB where eager moves" in text
     assert "sort: there is no rule for it" in text
     assert "sin with add: another op must run between them" in text
-    assert "test_report.py:16: return (y @ w + y).msort()" in text
+    assert f"test_report.py:{block.__code__.co_firstlineno + 2}: return (y @ w + y).msort()" in text
 
 
 def test_it_covers_every_graph_and_the_backward_pass_in_launch_order():

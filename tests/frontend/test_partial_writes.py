@@ -381,7 +381,11 @@ def long_operands():
         (through_strides, False),
         (put_into_a_view, False),
         (through_sizes_that_are_spelled_twice, True),
-        (at_a_position_from_data, False),
+        pytest.param(
+            at_a_position_from_data,
+            False,
+            marks=pytest.mark.skipif(torch.__version__ < "2.12", reason="Dynamo cannot trace it"),
+        ),
         (through_a_complex_view, False),
     ],
 )

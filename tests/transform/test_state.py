@@ -154,6 +154,10 @@ def test_parts_that_are_compiled_join_the_graph(graph_only):
     model, x = Scaled(), randn(8)
     inner = torch.compile(lambda x: x.relu() + 1, backend="torchfuse")
     outer = nn.Sequential(torch.compile(nn.ReLU6(), backend="torchfuse"), model)
+    if torch.__version__ < "2.12":
+        with pytest.raises(TorchfuseError, match="a part that is compiled"):
+            torchfuse.fuse(lambda x: outer(inner(x)), x)
+        return
     fused = torchfuse.fuse(lambda x: outer(inner(x)), x)
     assert_same(fused(x), model((x.relu() + 1).clamp(max=6)))
     assert kernels_in(lambda: fused(x)) == 1

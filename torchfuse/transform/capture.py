@@ -44,18 +44,14 @@ class Capture:
 def capture(recipe: Recipe, examples: Contents) -> Capture:
     call = _Call(recipe, examples)
     attributes = call.attributes
-    # Parts that are compiled already must give up their ops.
+    # Parts that are compiled already must give up their ops. "force_eager" would break `cond`.
     plainly = torch.compiler.set_stance(force_backend="eager")
     with plainly, torch.no_grad(), whole_resampling(), as_compiling():
         with attributes.watching():
             # AOTAutograd runs the code twice, so this is the graph of a second call.
             graph = call.trace(as_first=False)
             if any(map(is_fake, _constants(graph))):
-                raise TorchfuseError(
-                    f"fuse cannot keep a tensor in {attributes.holder_of(is_fake) or 'a variable'} "
-                    "for a later call; update it in place, or call the module once first if it is "
-                    "made only once, or use torch.compile"
-                )
+                raise TorchfuseError(_keeps_a_tensor(attributes))
             changed = attributes.changed()
         if changed:
             with attributes.watching():
@@ -66,6 +62,14 @@ def capture(recipe: Recipe, examples: Contents) -> Capture:
         raise TorchfuseError("fuse cannot change an input's shape in place; use torch.compile")
     kept = (n for n, inside in call.tensorless.items() if inside.isdisjoint(outcome.changes))
     return Capture(graph, outcome, {n: examples.things[n] for n in kept}, attributes, changed)
+
+
+def _keeps_a_tensor(attributes: Attributes) -> str:
+    return (
+        f"fuse cannot keep a tensor in {attributes.holder_of(is_fake) or 'a variable'} for a later "
+        "call; update it in place, or call the module once first if it is made only once, or use "
+        "torch.compile"
+    )
 
 
 class _TracedError(Exception):
@@ -144,6 +148,10 @@ class _Call:
         return [contents.things[k] for k in self.outcome.computed]
 
     def _cause_of(self, error: Exception) -> str | None:
+        if "in tensor_tracker" in str(error):  # Torch 2.11 stops where later ones make a constant.
+            return _keeps_a_tensor(self.attributes)
+        if torch.__version__ < "2.12" and "Guard failed on the same frame" in str(error):
+            return "on torch 2.11, fuse cannot trace a part that is compiled; give it the original"
         fakes = self._fakes(mode := FakeTensorMode(allow_non_fake_inputs=True))
         names = map(self._examples.name, self._numbers)
         causes = Causes(dict(zip(names, fakes[len(self._state) :], strict=True)))
