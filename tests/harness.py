@@ -23,6 +23,10 @@ TOLERANCES = {
 TARGETS = ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)]
 on_each_target = pytest.mark.parametrize("target", TARGETS)
 
+#: For a function that threads call at once. In torch 2.11, overlapping calls with fullgraph can
+#: leave a global of Dynamo's set, and later tests then compile nothing past a graph break.
+FOR_THREADS = {"fullgraph": False}
+
 
 def long(*values):
     """A case that runs only with `-m long`."""

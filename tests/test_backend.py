@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import (
+    FOR_THREADS,
     assert_same,
     check,
     compiled,
@@ -147,8 +148,7 @@ def test_verify_names_the_first_wrong_kernel_and_the_users_line(monkeypatch):
 @on_each_target
 def test_threads_share_one_compiled_function(target):
     function = lambda x: (x.softmax(1), x.sum(0))
-    # With fullgraph, threads race on a global of Dynamo's in torch 2.11, whatever the backend.
-    run = compiled(function, target, dynamic=True, fullgraph=False)
+    run = compiled(function, target, dynamic=True, **FOR_THREADS)
     inputs = fresh([randn(130 + 40 * k, 20 + 30 * k) for k in range(4)], target)
     run(inputs[0])
     with ThreadPoolExecutor(4) as pool:

@@ -14,7 +14,7 @@ import fake_graphs
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import HAS_GPU, assert_same, compiled, device_of, with_gradients
+from harness import FOR_THREADS, HAS_GPU, assert_same, compiled, device_of, with_gradients
 from torch import nn
 from torch.profiler import ProfilerActivity
 from torch.utils.checkpoint import checkpoint
@@ -78,9 +78,9 @@ def loaded(devices, function, inputs):
     return fake_gpu.emulated(fake_gpu.program_on(devices, function, inputs, True, emulate=False))
 
 
-def replayed(function, dynamic=False):
+def replayed(function, dynamic=False, fullgraph=True):
     torch.compiler.reset()
-    settings = {"mode": "reduce-overhead", "fullgraph": True, "dynamic": dynamic}
+    settings = {"mode": "reduce-overhead", "fullgraph": fullgraph, "dynamic": dynamic}
     return torch.compile(function, backend="torchfuse", **settings)
 
 
@@ -385,7 +385,7 @@ def test_a_call_in_the_users_own_capture_is_part_of_it(gpu):
 
 @pytest.mark.gpu
 def test_threads_take_turns_and_each_stream_has_its_own_graph(gpu):
-    run, start = replayed(block), threading.Barrier(3)
+    run, start = replayed(block, **FOR_THREADS), threading.Barrier(3)
     run(randn(12, 40))
 
     def work(stream, calls):
