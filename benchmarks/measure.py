@@ -3,6 +3,7 @@
 import ctypes
 import math
 import platform
+import random
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -75,7 +76,8 @@ def median_times(
 ) -> tuple[dict[str, float], bool]:
     """Seconds per call of each side, and whether other processes disturbed those figures.
 
-    The sides take turns, so that drift reaches all alike. A sample in which a thread had to wait
+    The sides take turns, so that drift reaches all alike. Their order is shuffled, because what a
+    side leaves in the caches can slow the next by a quarter. A sample in which a thread had to wait
     for a core is dropped, and timing goes on for longer if that leaves too few.
     """
     counts = {
@@ -84,7 +86,7 @@ def median_times(
     }
     every: dict[str, list[float]] = {side: [] for side in calls}
     quiet: dict[str, list[float]] = {side: [] for side in calls}
-    order = list(calls)
+    order, shuffle = list(calls), random.Random(0).shuffle
     start = time.perf_counter()
     while True:
         for side in order:
@@ -95,7 +97,7 @@ def median_times(
             allowed = _QUIET_SHARE * (time.perf_counter() - began)
             if _seconds_waiting_for_a_core() - waited <= allowed:
                 quiet[side].append(every[side][-1])
-        order.append(order.pop(0))
+        shuffle(order)
 
         elapsed = time.perf_counter() - start
         for samples, least_seconds in ((quiet, seconds), (every, _PATIENCE * seconds)):

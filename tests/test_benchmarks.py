@@ -1,5 +1,7 @@
 """The benchmarks refuse wrong results, and measure what they say."""
 
+from collections import Counter
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -18,6 +20,14 @@ from benchmarks import (
 )
 from benchmarks.cliff_cases import LAYOUTS, Name
 from benchmarks.program import Program, checked_calls
+
+
+def test_no_side_always_follows_the_same_one():
+    turns = []
+    calls = {side: lambda side=side: turns.append(side) for side in "abcd"}
+    measure.median_times(calls, 0.2, clock=lambda call, count: call() or 1.0, warm_caches=False)
+    before = Counter(first for first, second in pairwise(turns) if second == "a")
+    assert max(before.values()) < 0.6 * before.total()
 
 
 def test_the_peak_counts_a_kernels_workspace():
