@@ -26,6 +26,7 @@ from torchfuse.schedule.statements import (
     Write,
     every,
 )
+from torchfuse.targets import CPU_TARGETS
 
 
 def softmax(x):
@@ -100,6 +101,22 @@ def tasks(scheduled, stage=0):
 def test_cpu_tasks_in_each_stage(function, shape, counts):
     scheduled = on_cpu(function, *shape)
     assert [tasks(scheduled, k) for k in range(len(scheduled.stages))] == counts
+
+
+@pytest.mark.parametrize(
+    ("instructions", "dtype", "length", "side"),
+    [
+        ("AVX2", torch.float32, 512, 32),
+        ("AVX2", torch.float32, 2048, 64),
+        ("AVX2", torch.float64, 2048, 32),
+        ("AVX512", torch.float32, 2048, 32),
+        ("AVX512", torch.bfloat16, 512, 64),
+    ],
+)
+def test_the_side_of_a_cpu_tile(instructions, dtype, length, side):
+    target = CPU_TARGETS[instructions]
+    scheduled = schedule_of(transposed, (length, length), target=target, dtype=dtype)
+    assert [each.capacity for each in statements(scheduled, Transpose)] == [(side,) * 3]
 
 
 @pytest.mark.parametrize(("size", "threaded"), [(30_000, False), (300_000, True)])
