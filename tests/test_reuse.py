@@ -5,6 +5,7 @@ import torch
 from harness import check, compiled, randn
 
 from torchfuse import reuse
+from torchfuse.torch_private import caches
 
 
 def long(x, w):
@@ -69,6 +70,28 @@ def test_the_default_dtype_is_part_of_the_key(traces, monkeypatch):
         check(function, torch.arange(9))
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize(("version", "translated"), [("2.13.0", 1), ("2.13.0a0+git1234567", 2)])
+def test_only_a_torch_built_from_source_is_known_by_its_source(
+    version, translated, traces, monkeypatch
+):
+    monkeypatch.setattr(reuse, "_LEAST_NODES", 0)
+    monkeypatch.setattr(torch, "__version__", version)
+    for source in (b"first", b"edited"):
+        monkeypatch.setattr(caches, "torch_key", lambda source=source: source)
+        check(lambda x: x * 3, randn(9))
+    assert len(traces) == translated
+
+
+@pytest.mark.parametrize("name", ["torch.__version__", "torch.version.git_version"])
+def test_another_release_of_torch_misses(name, traces, monkeypatch):
+    monkeypatch.setattr(reuse, "_LEAST_NODES", 0)
+    monkeypatch.setattr(torch, "__version__", "2.13.0")
+    for release in ("2.13.1", "2.13.2"):
+        monkeypatch.setattr(name, release)
+        check(lambda x: x * 3, randn(9))
+    assert len(traces) == 2
 
 
 def test_the_number_of_threads_is_not_part_of_the_key(traces, monkeypatch, each_thread_count):

@@ -38,8 +38,8 @@ from torchfuse.torch_private import (
 
 log = logging.getLogger(__name__)
 
-#: A smaller graph is traced in about the time that torch takes to load its cache's code.
-_LEAST_NODES = 400
+#: A smaller graph is traced in under half a second, and storing it slows the first compile.
+_LEAST_NODES = 100
 #: Tracing takes about this many times longer with a backward graph.
 _TRAINING_COST = 3
 #: For an entry that torch loads: what to tell of its `Writes`, and the kernels' cache.

@@ -38,7 +38,7 @@ def builder(monkeypatch, tmp_path):
 def test_artifacts_serve_any_size(monkeypatch, tmp_path, is_large):
     traces, translate = [], reuse.program_of
     monkeypatch.setattr(reuse, "program_of", lambda *a: traces.append(a) or translate(*a))
-    monkeypatch.setattr(reuse, "_LEAST_NODES", 0 if is_large else 400)
+    monkeypatch.setattr(reuse, "_LEAST_NODES", 0 if is_large else 10_000)
     check(norm, randn(6, 20, grad=is_large), dynamic=True)
     data, _ = torch.compiler.save_cache_artifacts()
     move_to_a_server(monkeypatch, tmp_path / "server")

@@ -16,6 +16,7 @@ from torch._dynamo.aot_compile_types import (
 )
 from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
 from torch._inductor import config as inductor_config
+from torch._inductor.codecache import torch_key
 from torch._inductor.output_code import OutputCode
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch.compiler._cache import CacheArtifactManager
@@ -34,8 +35,17 @@ def autograd_cache(tag: str, compile_one: Callable[..., Any]) -> Iterator[Any]:
         inductor_config.patch({"cpp.dynamic_threads": True}),
         # For the key, torch would import all of Inductor's code generators, which we never run.
         mock.patch("torch._inductor.codecache.init_backend_registration"),
+        mock.patch("torch._inductor.codecache.torch_key", _torch_key),
     ):
         yield SerializableAOTDispatchCompiler(OutputCode, compile_one)
+
+
+def _torch_key() -> bytes:
+    """Torch hashes all its source in each process. A release is known by its version and commit."""
+    is_own_build = "git" in torch.__version__
+    return (
+        torch_key() if is_own_build else f"{torch.__version__} {torch.version.git_version}".encode()
+    )
 
 
 def is_compiling_ahead() -> bool:
