@@ -23,7 +23,7 @@ from torchfuse.schedule.statements import (
     Let,
     MovePack,
     Relay,
-    Run,
+    RunCopy,
     Transpose,
     Vector,
     Write,
@@ -172,7 +172,7 @@ def elements_written(scheduled):
                     if all(at(each.index) < at(each.limit) for each in conditions):
                         lanes_moved = range(min(at(count), pack.at[-1].extent))
                         counts[buffer.name].update(at(offset) + lane for lane in lanes_moved)
-                case Run(buffer, _, True, _, start, length) if is_first(point, "thread"):
+                case RunCopy(buffer, _, True, _, start, length) if is_first(point, "thread"):
                     counts[buffer.name].update(range(at(start), at(start) + at(length)))
                 case Transpose(is_store=True) if is_first(point, "thread"):
                     start, stride = at(statement.start), at(statement.stride)

@@ -22,13 +22,13 @@ from torchfuse.kernel.build import Kernel
 from torchfuse.options import Options
 from torchfuse.overlap import Overlap
 from torchfuse.pipeline import program_of
-from torchfuse.runtime.capture import Run
+from torchfuse.runtime.capture import LoadedProgram
 from torchfuse.runtime.launcher import Launcher, compile_all
 from torchfuse.runtime.sealing import seal, unseal
 from torchfuse.torch_private import OutputCode, SerializableCallable, boxed
 
 #: The forward and backward programs of the function that is being loaded.
-_loading: ContextVar[list[Run]] = ContextVar("loading")
+_loading: ContextVar[list[LoadedProgram]] = ContextVar("loading")
 
 
 def compile_ahead(
@@ -102,7 +102,7 @@ class SavedFunction(SerializableCallable):
 class Pass(OutputCode):
     """A program's place among AOTAutograd's wrappers, which torch saves. Only its number goes."""
 
-    def __init__(self, number: int, run: Run) -> None:
+    def __init__(self, number: int, run: LoadedProgram) -> None:
         self.number, self._run = number, run
         boxed(self)
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from harness import HAS_GPU, check, compiled, kernels_in, long, randn
 from middle import GPU, elements_written, schedule_of, statements
 
-from torchfuse.schedule.statements import MovePack, Relay, Run, Shift
+from torchfuse.schedule.statements import MovePack, Relay, RunCopy, Shift
 
 
 def norm(x, weight):
@@ -95,12 +95,12 @@ SHORT_ROWS = {
 def test_many_short_rows_move_as_one_run(name, length, dtype):
     shapes = (70_001 // length, length), (length,)
     check(SHORT_ROWS[name], *(randn(*each, dtype=dtype) for each in shapes), target="gpu", scale=8)
-    assert statements(schedule_of(SHORT_ROWS["norm"], *shapes, target=GPU, dtype=dtype), Run)
+    assert statements(schedule_of(SHORT_ROWS["norm"], *shapes, target=GPU, dtype=dtype), RunCopy)
 
 
 def test_a_run_is_stored_once_and_not_past_its_end():
     scheduled = schedule_of(torch.mul, (2701, 25), (25,), target=GPU)
-    assert statements(scheduled, Run)
+    assert statements(scheduled, RunCopy)
     assert elements_written(scheduled)["out0"] == dict.fromkeys(range(2701 * 25), 1)
 
 

@@ -24,7 +24,7 @@ from torchfuse.kernel.memory import (
     Buffer,
     Kept,
     Role,
-    Run,
+    RunCopy,
     SharedTile,
     SharedTranspose,
     Store,
@@ -209,8 +209,8 @@ class _Printer(Expressions):
                 return [self._shared_transpose(statement)]
             case Transpose():
                 return [self._transpose(statement)]
-            case Run():
-                return [self._run(statement)]
+            case RunCopy():
+                return [self._run_copy(statement)]
             case Turn(target, source, count, length):
                 sides = (
                     f"{self.address(first.buffer, first.offset)}, {self.value(pitch)}"
@@ -317,7 +317,7 @@ class _Printer(Expressions):
         place = self.name_of(copy.buffer), start, f"{self.dialect.index_type}({stride})"
         return f"{call(helper, [self.name_of(copy.tile), *place, *sizes])};"
 
-    def _run(self, run: Run) -> str:
+    def _run_copy(self, run: RunCopy) -> str:
         need_header("edges.h")
         shape = f"{self.dialect.threads}, {run.tile.extent}, {str(run.aligned).lower()}"
         sizes = [run.start, run.length, *([] if run.is_store else [run.room])]

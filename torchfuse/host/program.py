@@ -14,7 +14,7 @@ from torchfuse.frontend.passes import streams
 from torchfuse.frontend.rules.random import draw_seeds
 from torchfuse.host.printer import GLOBALS
 from torchfuse.kernel.build import Kernel
-from torchfuse.runtime.capture import Run
+from torchfuse.runtime.capture import LoadedProgram
 from torchfuse.runtime.launcher import launchers
 from torchfuse.runtime.replay import Replayable, Replayer
 from torchfuse.runtime.toolchain import Toolchain
@@ -37,14 +37,14 @@ class Program:
     #: The length of a last input that the caller does not give, with the seeds of `fuse_random`.
     seeds: int = 0
 
-    def load(self) -> Run:
+    def load(self) -> LoadedProgram:
         """Compiles the kernels. The result takes a list of inputs, and leaves that list empty."""
         # Torch has work left before it runs a forward graph. But it can fall back to eager only
         # from an error that is raised now.
         in_background = self.unfused is None and not suppresses_errors()
         return self.bind(launchers(self.codes, self.toolchains, in_background))
 
-    def bind(self, launch: Mapping[Kernel, Launch]) -> Run:
+    def bind(self, launch: Mapping[Kernel, Launch]) -> LoadedProgram:
         namespace: dict[str, Any] = GLOBALS | {
             n: launch[c] if isinstance(c, Kernel) else c for n, c in self.constants.items()
         }
@@ -61,6 +61,6 @@ class Program:
         return boxed(run)
 
 
-def _with_seeds(run: Run, count: int, device: torch.device, inputs: list[Any]) -> Any:
+def _with_seeds(run: LoadedProgram, count: int, device: torch.device, inputs: list[Any]) -> Any:
     inputs.append(draw_seeds(count, device))
     return run(inputs)

@@ -25,7 +25,7 @@ from torchfuse.ir.graph import Graph
 from torchfuse.kernel.build import Kernel
 from torchfuse.options import Options
 from torchfuse.runtime.cache import KernelCache
-from torchfuse.runtime.capture import Run
+from torchfuse.runtime.capture import LoadedProgram
 from torchfuse.runtime.launcher import Launcher
 from torchfuse.runtime.replay import Replayable
 from torchfuse.runtime.toolchain import Toolchain
@@ -67,7 +67,7 @@ def store(program: Program, launchers: Mapping[Kernel, Launcher]) -> dict[str, A
     }
 
 
-def load(stored: Mapping[str, Any]) -> Run:
+def load(stored: Mapping[str, Any]) -> LoadedProgram:
     kernels = [*map(_load_kernel, stored["kernels"])]
     constants = stored["constants"] | {name: kernels[k] for name, k in stored["launches"].items()}
     unfused = stored["unfused"] and Unfused(**stored["unfused"])

@@ -177,7 +177,7 @@ class SharedTranspose(Transpose):
 
 
 @dataclass(eq=False, repr=False)
-class Run(Term):
+class RunCopy(Term):
     """A GPU's block copies between `buffer[start + k]` and `tile[skew + k]`, for each k < `length`.
 
     The skew is how far `start` lies past a multiple of 16 bytes, so both sides move whole packs.
@@ -196,5 +196,5 @@ class Run(Term):
     def children(self) -> Sequence[Index]:
         return self.start, self.length, self.room
 
-    def rebuild(self, children: Sequence[Index]) -> Run:
-        return Run(self.buffer, self.tile, self.is_store, self.aligned, *children)
+    def rebuild(self, children: Sequence[Index]) -> RunCopy:
+        return RunCopy(self.buffer, self.tile, self.is_store, self.aligned, *children)

@@ -17,7 +17,7 @@ from torchfuse.ir.layout import contiguous_strides, volume
 from torchfuse.ir.scalar import Apply, IndexValue, Load, NonNegative, Prefix, Reduction, Scalar
 from torchfuse.ir.term import Rewriter, axes_of, find, walk
 from torchfuse.ir.window import is_window
-from torchfuse.kernel.memory import Access, Run, Store, Transpose, Update
+from torchfuse.kernel.memory import Access, RunCopy, Store, Transpose, Update
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Section:
     #: The ragged edges of tiles: a point exists only where each position is below its limit.
     limits: tuple[tuple[Index, Index], ...] = ()
     transposes: tuple[Transpose, ...] = ()
-    runs: tuple[Run, ...] = ()
+    runs: tuple[RunCopy, ...] = ()
     #: Whether its folds may each use only some of its axes.
     is_chain: bool = False
     #: Whether it is a piece of a window, though it may be too thin for its own loads to show that.

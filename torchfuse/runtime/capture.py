@@ -23,7 +23,7 @@ from torchfuse.errors import TorchfuseError
 from torchfuse.runtime.tensors import allocate, span
 from torchfuse.torch_private import reinterpret, storage_id
 
-Run = Callable[[list[Any]], Any]
+LoadedProgram = Callable[[list[Any]], Any]
 
 #: Torch copies a list of tensors with one launch if they all have one of these dtypes.
 _BATCHED = (torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.bool)
@@ -49,7 +49,7 @@ class Capture:
 
     def __init__(
         self,
-        run: Run,
+        run: LoadedProgram,
         inputs: Sequence[Any],
         device: torch.device,
         copied: Sequence[int],

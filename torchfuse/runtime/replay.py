@@ -20,7 +20,7 @@ from torch import Tensor
 
 from torchfuse import torch_private
 from torchfuse.runtime import capture
-from torchfuse.runtime.capture import Capture, Run, UncapturableError
+from torchfuse.runtime.capture import Capture, LoadedProgram, UncapturableError
 from torchfuse.runtime.tensors import span
 from torchfuse.runtime.waits import watching_for_waits
 from torchfuse.torch_private import storage_id
@@ -81,7 +81,7 @@ class _Kept:
 
 
 class Replayer:
-    def __init__(self, run: Run, program: Replayable) -> None:
+    def __init__(self, run: LoadedProgram, program: Replayable) -> None:
         self._run, self._program = run, program
         self._kept: dict[_Key, _Kept] = {}
         self._sightings: Counter[_Key] = Counter()

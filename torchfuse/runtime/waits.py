@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from torchfuse.runtime.capture import Run
+from torchfuse.runtime.capture import LoadedProgram
 
 _WAITED = "called a synchronizing CUDA operation"
 
 
-def watching_for_waits(run: Run, inputs: Sequence[Any]) -> tuple[Any, bool]:
+def watching_for_waits(run: LoadedProgram, inputs: Sequence[Any]) -> tuple[Any, bool]:
     """Runs the program as usual, and tells whether an op waited for the GPU."""
     results, waiting = [], set()
     before, show = torch.cuda.get_sync_debug_mode(), warnings.showwarning

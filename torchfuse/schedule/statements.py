@@ -16,7 +16,7 @@ import torch
 from torchfuse.ir.index import Axis, Index
 from torchfuse.ir.reducers import State
 from torchfuse.ir.scalar import Load, Scalar
-from torchfuse.kernel.memory import Buffer, Run, Store, Transpose
+from torchfuse.kernel.memory import Buffer, RunCopy, Store, Transpose
 
 
 @dataclass(eq=False, repr=False)
@@ -263,7 +263,7 @@ class HelperCall:
 
 Compound = For | Let | Vector | If
 Statement: TypeAlias = (
-    Compound | Declare | Assign | Write | Prefetch | MovePack | Shift | Relay | Transpose | Run
+    Compound | Declare | Assign | Write | Prefetch | MovePack | Shift | Relay | Transpose | RunCopy
     | Turn | Barrier | Break | LaneReduce | ThreadReduce | SharedSlots | HelperCall
 )  # fmt: skip
 Body: TypeAlias = Sequence[Statement]
@@ -294,7 +294,7 @@ def changed_by(statement: Statement) -> Sequence[Buffer | str]:
             return [buffer]
         case Turn(target):
             return [target.first.buffer]
-        case Transpose() | Run():
+        case Transpose() | RunCopy():
             return [statement.buffer if statement.is_store else statement.tile]
     return []
 

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from torchfuse.ir.index import Axis, Index, ceil_div, clamp, fixed, round_up, stride_along
 from torchfuse.ir.layout import volume
-from torchfuse.kernel.memory import Buffer, Role, Run
+from torchfuse.kernel.memory import Buffer, Role, RunCopy
 from torchfuse.kernel.section import Section
 from torchfuse.kernel.size_class import power_of_two_above
 from torchfuse.kernel.transposes import in_cells
@@ -156,7 +156,7 @@ def _through_runs(
         array = Buffer(f"run{k}", Role.TILE, buffer.dtype, capacity)
         aligned = machine.sizes.aligned and (stretch.is_store or buffer in machine.ends)
         length, room = last * stretch.stride + stretch.span, machine.ends.get(buffer, 0) - start
-        runs.append(Run(buffer, array, stretch.is_store, aligned, start, length, room))
+        runs.append(RunCopy(buffer, array, stretch.is_store, aligned, start, length, room))
         row = (own if stretch.is_store else existing) - along
         for access in stretch.accesses:
             cells[access] = (
