@@ -2,9 +2,13 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from harness import check, compiled, randn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 from torchfuse import reuse
+from torchfuse.options import Options
 from torchfuse.torch_private import caches
 
 
@@ -92,6 +96,57 @@ def test_another_release_of_torch_misses(name, traces, monkeypatch):
         monkeypatch.setattr(name, release)
         check(lambda x: x * 3, randn(9))
     assert len(traces) == 2
+
+
+@pytest.mark.parametrize("by_overload", [False, True])
+def test_an_edited_custom_op_is_traced_again(by_overload, traces, monkeypatch):
+    monkeypatch.setattr(reuse, "_LEAST_NODES", 0)
+    for factor in (2, 3):
+        library = torch.library.Library("reuse_tests", "FRAGMENT")
+        library.define("scaled(Tensor x) -> Tensor")
+        library.impl("scaled", lambda x, factor=factor: x * factor, "CompositeImplicitAutograd")
+        op = torch.ops.reuse_tests.scaled.default if by_overload else torch.ops.reuse_tests.scaled
+        check(lambda x, op=op: op(x).sin(), randn(9, grad=True))
+        library._destroy()
+
+
+class Own(torch.Tensor):
+    pass
+
+
+def test_a_tensor_class_of_the_users_is_traced_each_time(monkeypatch):
+    monkeypatch.setattr(reuse, "_LEAST_NODES", 0)
+    x, module = randn(9), torch.fx.symbolic_trace(lambda x: x.sin())
+    assert reuse.is_worthwhile(module, [torch.nn.Parameter(x)], Options())
+    assert not reuse.is_worthwhile(module, [x.as_subclass(Own)], Options())
+
+
+def test_the_choice_of_attention_is_part_of_the_key(traces, monkeypatch):
+    monkeypatch.setattr(reuse, "_LEAST_NODES", 0)
+    attend = lambda q: F.scaled_dot_product_attention(q, q, q)
+    for choice in [SDPBackend.FLASH_ATTENTION, SDPBackend.MATH] * 2:
+        with sdpa_kernel(choice):  # The two lay their results out differently.
+            check(attend, randn(2, 8, 2, 8).transpose(1, 2), aten=None)
+    assert len(traces) == 2
+
+
+def test_a_checkpoint_that_draws_random_numbers_is_stored(traces, monkeypatch):
+    monkeypatch.setattr(reuse, "_LEAST_NODES", 0)
+    function = lambda x: checkpoint(lambda x: F.dropout(x.sin()).cos(), x, use_reentrant=False)
+    for _ in range(2):
+        check(function, randn(8, 8, grad=True), aten=None)
+    assert len(traces) == 2
+
+
+def test_a_graph_on_the_cpu_does_not_start_cuda(traces, monkeypatch):
+    monkeypatch.setattr(reuse, "_LEAST_NODES", 0)
+    asked = []
+    torch._inductor.codecache.CacheBase.get_system.cache_clear()
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda *_: asked.append(1))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: asked.append(1))
+    check(lambda x: x * 3, randn(9))
+    assert len(traces) == 1 and not asked
 
 
 def test_the_number_of_threads_is_not_part_of_the_key(traces, monkeypatch, each_thread_count):

@@ -18,7 +18,7 @@ from torchfuse.options import Options
 from torchfuse.overlap import guarded
 from torchfuse.partition import partition
 from torchfuse.pipeline import program_of
-from torchfuse.torch_private import aot_autograd, is_compiling_ahead, is_zero_tensor
+from torchfuse.torch_private import aot_autograd, exact_slices, is_compiling_ahead, is_zero_tensor
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ def compile_graph(
     if is_compiling_ahead():
         return saved.compile_ahead(trace, module, example_inputs, resolved, replays)
     if reuse.is_worthwhile(module, example_inputs, resolved):
-        with reuse.caching(resolved, replays, example_inputs, forward) as compiler:
+        with reuse.caching(module, example_inputs, resolved, replays, forward) as compiler:
             compiled = trace(compiler)(module, example_inputs)
     else:
         compiler = forward.compiler(lambda graph: program_of(graph, resolved, replays).load())
@@ -81,7 +81,7 @@ def through_autograd(
     )
 
     def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        with whole_resampling():
+        with whole_resampling(), exact_slices():
             return trace(module, inputs)
 
     return backend

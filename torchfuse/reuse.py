@@ -27,12 +27,16 @@ from torchfuse.options import Options
 from torchfuse.overlap import Writes, bases, sharing
 from torchfuse.pipeline import program_of
 from torchfuse.runtime.cache import KernelCache, cache_key
-from torchfuse.targets import parse_target
+from torchfuse.targets import parse_target, target_of
 from torchfuse.torch_private import (
+    HigherOrderOperator,
     OpOverload,
+    OpOverloadPacket,
     OutputCode,
     autograd_cache,
     boxed,
+    devices_seen,
+    library_choices,
     relies_on_a_float,
 )
 
@@ -40,35 +44,39 @@ log = logging.getLogger(__name__)
 
 #: A smaller graph is traced in under half a second, and storing it slows the first compile.
 _LEAST_NODES = 100
-#: Tracing takes about this many times longer with a backward graph.
-_TRAINING_COST = 3
+#: Tracing builds in an op's formulas, and torch's key holds only its name.
+_TORCHS_OWN = ("aten", "prims", "_c10d_functional")
 #: For an entry that torch loads: what to tell of its `Writes`, and the kernels' cache.
 _loading: ContextVar[tuple[Forward, KernelCache]] = ContextVar("loading")
 
 
 def is_worthwhile(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> bool:
-    trains = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
     watched = options.verify or log.isEnabledFor(logging.DEBUG)
-    size = len(module.graph.nodes) * (_TRAINING_COST if trains else 1)
-    return size >= _LEAST_NODES and not watched and _key_covers(module)
+    return len(module.graph.nodes) >= _LEAST_NODES and not watched and _key_covers(module, inputs)
 
 
-def _key_covers(module: fx.GraphModule) -> bool:
-    """Torch's key leaves out the stream of each op, and the values of constant tensors."""
-    return not any(
-        uses_streams(each.graph)
-        or any(
-            isinstance(attrgetter(node.target)(each), torch.Tensor)
-            for node in each.graph.find_nodes(op="get_attr")
-        )
+def _key_covers(module: fx.GraphModule, inputs: Sequence[Any]) -> bool:
+    """Torch's key leaves out streams, constant tensors' values, and the code of the user's own ops
+    and tensor classes.
+    """
+    classes = {type(x) for x in inputs if isinstance(x, torch.Tensor)}
+    return all(each.__module__.partition(".")[0] == "torch" for each in classes) and not any(
+        uses_streams(each.graph) or any(_is_outside_key(node, each) for node in each.graph.nodes)
         for each in module.modules()
         if isinstance(each, fx.GraphModule)
     )
 
 
+def _is_outside_key(node: fx.Node, module: fx.GraphModule) -> bool:
+    if node.op == "get_attr":
+        return isinstance(attrgetter(str(node.target))(module), torch.Tensor)
+    is_op = isinstance(node.target, (OpOverload, OpOverloadPacket))
+    return is_op and str(node.target).partition(".")[0] not in _TORCHS_OWN
+
+
 @contextmanager
 def caching(
-    options: Options, replays: bool, inputs: Sequence[Any], forward: Forward
+    module: fx.GraphModule, inputs: Sequence[Any], options: Options, replays: bool, forward: Forward
 ) -> Iterator[Any]:
     """Gives the graph compiler to use inside it. Sets `forward.writes`, on a hit as on a miss."""
     compile_one = forward.compiler(
@@ -76,7 +84,9 @@ def caching(
     )
     # The key names no folder and, given a portable target, no machine, so entries can travel.
     cpu = parse_target(options.target if options.target and "cpu" in options.target else "cpu")
-    settings = replace(options, cache_dir=None), replays, cpu, global_settings()
+    machine = cpu, [target_of(each) for each in devices_seen(module) if each.type == "cuda"]
+    flags = global_settings(), library_choices()
+    settings = replace(options, cache_dir=None), replays, machine, flags
     shared = sharing(inputs)
     tag = cache_key(_version(), repr(settings), repr((shared, bases(inputs, shared))))
     token = _loading.set((forward, KernelCache(options.cache_path)))
@@ -145,6 +155,8 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, thing: Any) -> Any:
         if isinstance(thing, OpOverload):
             return _op_named, (str(thing),)
+        if isinstance(thing, HigherOrderOperator):
+            return _op_named, (f"higher_order.{thing.name()}",)
         if isinstance(thing, (torch.nn.Module, torch.ScriptObject)):
             raise pickle.PicklingError(f"it holds a {type(thing).__name__}")
         return NotImplemented

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import check, compiled, randn
+from harness import check, compiled, kernels_in, randn
 
 import torchfuse
 
@@ -61,6 +61,30 @@ def test_ops_with_effects_keep_their_order_and_their_text():
     calls.clear()
     run(x)
     assert calls == [('first "\n)', 8), ("second", 12)]
+
+
+@pytest.mark.parametrize("route", ["static", "dynamic", "fuse"])
+@pytest.mark.parametrize(
+    ("given", "written"),
+    [
+        (lambda x: x.view(-1)[4:14], lambda x: x[2:5]),
+        (lambda x: x[2:], lambda x: x[1:3]),
+        (lambda x: x[1:, 1:], lambda x: x[:, 1:3]),
+        (lambda x: x[1:, 1:], lambda x: x[2:4]),
+    ],
+    ids=["vector", "rows", "columns", "rows of a part"],
+)
+def test_a_custom_op_writes_its_slice_of_an_input_that_starts_late(given, written, route):
+    function = lambda x: (record(written(x), ""), x * 2)[1]
+    ours = randn(7, 6)
+    theirs, example = ours.clone(), given(ours.clone())
+    if route == "fuse":
+        run = torchfuse.fuse(function, (example,))
+    else:
+        run = compiled(function, dynamic=route == "dynamic")
+    assert torch.equal(run(given(ours)), function(given(theirs)))
+    assert torch.equal(ours, theirs)
+    assert kernels_in(lambda: run(example))
 
 
 def test_a_result_with_other_strides_than_were_traced_is_read_correctly():

@@ -1,5 +1,7 @@
 """Activations are channels-last between convolutions, and nobody outside can tell."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -42,6 +44,17 @@ def test_the_library_is_given_channels_last(target):
     with Convolutions() as calls:
         run(*inputs)
     assert calls.seen == [True, True]
+
+
+def test_a_gpu_keeps_the_layout_where_tensor_cores_are_ruled_out(request):
+    flags = torch.backends.cudnn.conv
+    request.addfinalizer(partial(setattr, flags, "fp32_precision", flags.fp32_precision))
+    flags.fp32_precision = "ieee"
+    inputs = inputs_of(channels_first, groups=2, grad=False)
+    run = check(lambda *x: network(*x, groups=2), *inputs, target="cuda:sm_90", aten=LIBRARY)
+    with Convolutions() as calls:
+        run(*inputs)
+    assert calls.seen == [False, False]
 
 
 def test_a_single_convolution_keeps_its_layout():

@@ -11,7 +11,7 @@ from torch._decomp.decompositions import upsample_compute_output_size as resampl
 from torch._dynamo.aot_compile_types import SerializableCallable
 from torch._dynamo.backends.common import aot_autograd
 from torch._inductor.output_code import OutputCode
-from torch._ops import HigherOrderOperator, OpOverload
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._prims_common import suggest_memory_format as suggested_format
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
@@ -41,6 +41,7 @@ __all__ = [
     "Max",
     "Mod",
     "OpOverload",
+    "OpOverloadPacket",
     "OutputCode",
     "PythonMod",
     "SerializableCallable",

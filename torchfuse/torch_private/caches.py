@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,6 +21,7 @@ from torch._inductor.codecache import torch_key
 from torch._inductor.output_code import OutputCode
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch.compiler._cache import CacheArtifactManager
+from torch.utils import _pytree as pytree
 
 
 @contextmanager
@@ -36,16 +38,39 @@ def autograd_cache(tag: str, compile_one: Callable[..., Any]) -> Iterator[Any]:
         # For the key, torch would import all of Inductor's code generators, which we never run.
         mock.patch("torch._inductor.codecache.init_backend_registration"),
         mock.patch("torch._inductor.codecache.torch_key", _torch_key),
+        # It would start CUDA, even for a graph on the CPU. The tag names the graph's GPUs.
+        mock.patch("torch._inductor.codecache.CacheBase.get_system", dict),
     ):
         yield SerializableAOTDispatchCompiler(OutputCode, compile_one)
 
 
 def _torch_key() -> bytes:
     """Torch hashes all its source in each process. A release is known by its version and commit."""
-    is_own_build = "git" in torch.__version__
+    if "git" in torch.__version__:
+        return torch_key()
+    return repr((torch.__version__, torch.version.git_version, sys.version_info[:2])).encode()
+
+
+def library_choices() -> tuple[Any, ...]:
+    """Flags that pick ATen's ops for attention, convolutions and norms, and so their strides."""
+    cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
     return (
-        torch_key() if is_own_build else f"{torch.__version__} {torch.version.git_version}".encode()
+        cuda.flash_sdp_enabled(),
+        cuda.mem_efficient_sdp_enabled(),
+        cuda.cudnn_sdp_enabled(),
+        cuda.math_sdp_enabled(),
+        cuda.fp16_bf16_reduction_math_sdp_allowed(),
+        torch._C._get_sdp_priority_order(),
+        cudnn.enabled,
+        cudnn.conv.fp32_precision,  # type: ignore[attr-defined]
+        torch.backends.mkldnn.enabled,  # type: ignore[attr-defined]
     )
+
+
+def devices_seen(module: torch.fx.GraphModule) -> list[torch.device]:
+    """Those of the tensors in a graph of Dynamo's."""
+    values = pytree.tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
+    return [*dict.fromkeys(x.device for x in values if isinstance(x, torch.Tensor))]
 
 
 def is_compiling_ahead() -> bool:

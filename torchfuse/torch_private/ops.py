@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any
+from unittest import mock
 
 import torch
+from torch._higher_order_ops import auto_functionalize
+from torch._higher_order_ops.auto_functionalize import try_use_slice
 from torch._ops import OpOverload
 from torch.fx.operator_schemas import get_signature_for_torch_op
 
@@ -63,3 +66,18 @@ def python_kernels(changes: Mapping[OpOverload, Mapping[str, Any]]) -> Iterator[
     finally:
         for op, kernels in before.items():
             install(op, kernels)
+
+
+def exact_slices() -> AbstractContextManager[Any]:
+    """For tracing a custom op that writes to a slice. Torch counts the slice's start from that of
+    the storage, and then applies it to the base, which may itself start later.
+    """
+
+    def from_its_base(base: torch.Tensor, view: torch.Tensor) -> tuple[int, Any, Any] | None:
+        if (found := try_use_slice(base, view)) is None:
+            return None
+        dim = found[0]
+        start = (view.storage_offset() - base.storage_offset()) // view.stride(dim)
+        return dim, start, start + view.size(dim)
+
+    return mock.patch.object(auto_functionalize, "try_use_slice", from_its_base)

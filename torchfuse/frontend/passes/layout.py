@@ -82,7 +82,8 @@ def _pays(node: fx.Node, target: Target, fuse_products: bool, convolutions: int)
     if _is_generated(node, target, fuse_products):
         return True
     if isinstance(target, GpuTarget):  # Tensor cores take the channels last.
-        return x.itemsize == 2 or (x.itemsize == 4 and torch.backends.cudnn.allow_tf32)
+        precision = torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
+        return x.itemsize == 2 or (x.itemsize == 4 and precision == "tf32")
     # The weights must then be converted on each call too, which a small image does not repay.
     size = _filtering(node)
     return x.dim() == 4 and size.pixels >= size.depth // 8  # type: ignore[operator]
