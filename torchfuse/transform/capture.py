@@ -19,7 +19,6 @@ from torchfuse.torch_private import (
     FakeTensorMode,
     aot_function,
     as_compiling,
-    exact_slices,
     is_fake,
     is_plain,
 )
@@ -47,7 +46,7 @@ def capture(recipe: Recipe, examples: Contents) -> Capture:
     attributes = call.attributes
     # Parts that are compiled already must give up their ops. "force_eager" would break `cond`.
     plainly = torch.compiler.set_stance(force_backend="eager")
-    with plainly, torch.no_grad(), whole_resampling(), exact_slices(), as_compiling():
+    with plainly, torch.no_grad(), whole_resampling(), as_compiling():
         with attributes.watching():
             # AOTAutograd runs the code twice, so this is the graph of a second call.
             graph = call.trace(as_first=False)
