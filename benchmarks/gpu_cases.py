@@ -181,7 +181,7 @@ def upsample(make: Tensors, **how: bool) -> Workload:
 
 
 def causal_convolution(make: Tensors) -> Workload:
-    sizes = make.elements // (512 * 1536), 512, make.length(1536)
+    sizes = max(1, make.elements // (512 * 1536)), 512, make.length(1536)
     return _program(make, window_programs.causal_convolution(*sizes))
 
 

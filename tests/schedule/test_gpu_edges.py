@@ -25,7 +25,7 @@ PROGRAMS = {
     "long": lambda x, weight: (x * x).mean(),
     "runs": lambda x, weight: x.view(2, -1, x.size(1)).transpose(0, 1).var((1, 2)),
     "slices": lambda x, weight: (x[:, 1:] - x[:, :-1] * weight[1:]).logsumexp(-1),
-    "pieces": lambda x, weight: torch.cat([x[:, 3:], x * weight], -1),
+    "pieces": lambda x, weight: torch.cat([x[:, 1:], x * weight], -1),
     "lookup": looked_up,
     "scans": lambda x, weight: (x.cumsum(-1), (x * weight).flip(-1).cummax(-1).values),
     "division": lambda x, weight: (x * 99).int() // ((weight.abs() * 9).int() + 1),

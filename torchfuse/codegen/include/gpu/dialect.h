@@ -1,7 +1,7 @@
 // All that differs between CUDA, HIP and the emulator.
 //
 //   TF_LIBM(name)     the vendor's accurate math function
-//   TF_SM80, TF_SM89  defined where the PTX of that architecture is available
+//   TF_SM80, 89, 100  defined where the PTX of that architecture is available
 //   TF_DYNAMIC_SHARED defined where a static array cannot have all of a block's shared memory
 //   shuffle_xor       the value held by lane `own lane ^ mask`; the whole warp must call it
 //   half_to_float     IEEE binary16 bits to float, and
@@ -54,6 +54,9 @@ TF_INLINE void check_access(const void*, int, int) {}
 #endif
 #if __CUDA_ARCH__ >= 890
 #define TF_SM89
+#endif
+#if __CUDA_ARCH__ >= 1000
+#define TF_SM100
 #endif
 static_assert(TF_WARP == 32, "generated for another warp size");
 #ifndef __CUDACC_RTC__  // NVRTC declares it, and nvcc does not.

@@ -92,6 +92,11 @@ TF_INLINE void store_some(S* to, const Pack<S, N>& pack, I first, J stop) {
 template <int N, class S, int M> TF_INLINE Pack<S, N> shifted(const Pack<S, M>& pack, int by) {
   constexpr int WORDS = M * sizeof(S) / 4, KEPT = N * sizeof(S) / 4;
   auto words = bit_cast<Pack<u32, WORDS>>(pack);
+#ifdef TF_SM100
+  // Its compiler cuts a load into narrow ones where some lanes go unused.
+#pragma unroll
+  for (int k = 0; k < WORDS; ++k) words[k] = dialect::opaque(words[k]);
+#endif
   const u32 bytes = by * sizeof(S);
 #pragma unroll
   for (int step = (WORDS - KEPT) / 2; step > 0 && 4 * step >= sizeof(S); step /= 2) {
