@@ -203,10 +203,14 @@ def program(seed, products=False, scans=False):
         weights.clear()
         try:
             source = steps[len(made)](values, new)
+            # Sized without data first, since two long axes can meet in many gigabytes.
+            shapes = {name: x.to("meta") for name, x in (values | weights).items()}
+            if not 0 < evaluate(source, shapes).numel() <= _LARGEST:
+                continue
             result = evaluate(source, values | fresh(weights))
         except REFUSALS:
             continue
-        if 0 < result.numel() <= _LARGEST and result.abs().max() <= _EXACT:
+        if result.abs().max() <= _EXACT:
             made.append(f"v{len(made) + 1}")
             values[made[-1]] = result
             inputs |= weights
