@@ -60,10 +60,7 @@ def _lines(rng: Random, inputs: Mapping[str, Tensor]) -> tuple[dict[str, str], d
         known = recent if rng.random() < 0.5 or not lines else dict(list(values.items())[-2:])
         source = steps[len(lines)](rng, known)
         try:
-            count = generator.evaluate(source, {k: x.to("meta") for k, x in known.items()}).numel()
-            if not 0 < count <= _GROWTH * inputs["a"].numel():
-                continue
-            result = generator.evaluate(source, known)
+            result = generator.evaluate(source, known, _GROWTH * inputs["a"].numel())
         except generator.REFUSALS:
             continue
         if result.float().abs().max() <= _EXACT:

@@ -13,8 +13,14 @@ from torch import Tensor
 REFUSALS = (RuntimeError, IndexError, TypeError, ValueError)
 
 
-def evaluate(source: str, values: Mapping[str, Tensor]) -> Tensor:
-    return eval(source, {"torch": torch, "F": F}, values)
+def evaluate(source: str, values: Mapping[str, Tensor], most_elements: int) -> Tensor:
+    """Refuses a result that is empty or too large, as eager refuses a bad line."""
+    namespace = {"torch": torch, "F": F}
+    # Sized without data first, since two long axes can meet in many gigabytes.
+    count = eval(source, namespace, {name: x.to("meta") for name, x in values.items()}).numel()
+    if not 0 < count <= most_elements:
+        raise ValueError(f"{source} has {count} elements")
+    return eval(source, namespace, values)
 
 
 def function_of(source: str) -> Callable[..., Any]:

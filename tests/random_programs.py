@@ -203,11 +203,7 @@ def program(seed, products=False, scans=False):
         weights.clear()
         try:
             source = steps[len(made)](values, new)
-            # Sized without data first, since two long axes can meet in many gigabytes.
-            shapes = {name: x.to("meta") for name, x in (values | weights).items()}
-            if not 0 < evaluate(source, shapes).numel() <= _LARGEST:
-                continue
-            result = evaluate(source, values | fresh(weights))
+            result = evaluate(source, values | fresh(weights), _LARGEST)
         except REFUSALS:
             continue
         if result.abs().max() <= _EXACT:
