@@ -12,8 +12,15 @@ from torchfuse.targets import GpuTarget, Target
 
 _FOLDER = files(__package__) / "include"
 _SHARED = ("scalar.h", "float8.h")
-_CPU_HEADERS = (*_SHARED, "cpu/vector.h", "cpu/memory.h", "cpu/math.h", "cpu/threads.h")
-_GPU_HEADERS = ("gpu/dialect.h", *_SHARED, "gpu/math.h", "gpu/memory.h", "gpu/reduce.h")
+_CPU_HEADERS = [
+    *_SHARED,
+    "cpu/vector.h",
+    "cpu/memory.h",
+    "cpu/transpose.h",
+    "cpu/math.h",
+    "cpu/threads.h",
+]
+_GPU_HEADERS = ["gpu/dialect.h", *_SHARED, "gpu/math.h", "gpu/memory.h", "gpu/reduce.h"]
 _INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
 
 
